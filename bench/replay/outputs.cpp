@@ -1,8 +1,11 @@
 #include "replay/outputs.hpp"
 
-#include "replay/files/npy.hpp"
+#include "arrays/npy.hpp"
 
 namespace hmoe::replay {
+
+using bench::extents;
+using bench::to_npy;
 
 output_files outputs_of(const routing_case& input, const batch_results& results) {
   output_files files{{"ids.npy", to_npy<std::int32_t>({{input.tokens, input.top_k}, results.ids})},

@@ -13,9 +13,13 @@
 
 #include <hmoe/core/error.hpp>
 
-#include "replay/files/npy.hpp"
+#include "arrays/array.hpp"
 
 namespace hmoe::replay {
+
+using bench::array;
+using bench::extents;
+using bench::to_text;
 
 /// In a wanted shape: whatever the file has.
 inline constexpr std::int64_t any_extent = -1;
@@ -98,7 +102,7 @@ class array_folder {
   template <class T>
   array<T> load(const std::string& name) {
     read_.insert(name);
-    return read_npy<T>(path_of(name));
+    return bench::read_array<T>(path_of(name));
   }
 
   void require_shape(bool holds, const std::string& name, const extents& shape, const extents& wanted,

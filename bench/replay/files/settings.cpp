@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "replay/files/input_file.hpp"
+#include "arrays/input_file.hpp"
 
 namespace hmoe::replay {
 namespace {
@@ -32,7 +32,7 @@ std::string listed(const std::vector<std::string>& names) {
 }
 
 json parse_object(const std::filesystem::path& path) {
-  input_file file(path);
+  bench::input_file file(path);
   file.require(file.bytes_left() <= largest_settings_file, "has ", file.bytes_left(), " bytes; the limit is ",
                largest_settings_file, ".");
   const std::string text = file.read(file.bytes_left(), "its text");

@@ -11,7 +11,7 @@
 
 #include <hmoe/core/error.hpp>
 
-namespace hmoe::replay {
+namespace hmoe::bench {
 
 class input_file {
  public:
@@ -46,4 +46,4 @@ class input_file {
   std::int64_t left_ = 0;
 };
 
-}  // namespace hmoe::replay
+}  // namespace hmoe::bench
