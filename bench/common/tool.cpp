@@ -90,6 +90,7 @@ int tool::run(int argc, char** argv, const rank_main& body) {
   try {
     app_.parse(argc, argv);
     check_settings();
+    prepare_();
   } catch (const CLI::Success& request) {
     return mpirun_rank() == 0 ? app_.exit(request) : 0;
   } catch (const CLI::ParseError& mistake) {

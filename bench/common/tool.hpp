@@ -21,6 +21,10 @@ class tool {
   /// nccl-tests' `-n`, `-w` and `-c`.
   void add_timing_flags(int& iterations, int& warmup, int& check);
 
+  /// `step` runs once in each process, after parsing and before the ranks start. It checks the tool's own
+  /// flags, and reads its files.
+  void prepare_with(std::function<void()> step) { prepare_ = std::move(step); }
+
   /// Parses, starts the ranks and runs `body` on each. It prints one message for a failure, however many
   /// ranks had it, and returns the exit status.
   int run(int argc, char** argv, const rank_main& body);
@@ -30,6 +34,7 @@ class tool {
 
   CLI::App app_;
   job_settings settings_;
+  std::function<void()> prepare_ = [] {};
 };
 
 /// For `main`: also covers a failure while the flags are being declared.

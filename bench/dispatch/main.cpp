@@ -1,9 +1,11 @@
 // hmoe-dispatch: plan, dispatch and combine, beside a baseline and the limit.
 #include <cstdio>
+#include <filesystem>
 
 #include "common/models.hpp"
 #include "common/report.hpp"
 #include "common/tool.hpp"
+#include "dispatch/recorded_routing.hpp"
 #include "dispatch/settings.hpp"
 
 namespace hmoe::bench {
@@ -28,7 +30,7 @@ void add_flags(tool& command, layer_settings& settings, std::string& model) {
     names += (names.empty() ? "" : ", ") + std::string(shape.name);
   flags.add_option("--model", model, "Sets the three sizes below: " + names)
       ->transform(CLI::Transformer(models, same_spelling).description(""))
-      ->capture_default_str();
+      ->default_str(deepseek_shape.name);
   flags.add_option("--experts", settings.experts, "Over all ranks")->check(up_to(limits::experts));
   flags.add_option("--top-k", settings.top_k, "Experts per token")->check(up_to(limits::top_k));
   flags.add_option("--hidden", settings.hidden, "Elements in a token")->check(up_to(limits::width));
@@ -45,6 +47,11 @@ void add_flags(tool& command, layer_settings& settings, std::string& model) {
   flags.add_option("--skew", settings.skew, "Zipf's exponent for the experts' popularity; 0 is uniform")
       ->check(CLI::Range(0.0, most_skew))
       ->capture_default_str();
+  flags
+      .add_option("--logits", settings.logits,
+                  "Route by recorded [tokens, experts] logits, from a .npy or .safetensors file")
+      ->check([](const std::string& path) { return path.empty() ? "the file's name is empty" : ""; })
+      ->type_name("FILE");
   flags.add_option("--combine", settings.combine, "The order of summation")
       ->check(CLI::IsMember({"by-node", "by-choice"}))
       ->capture_default_str();
@@ -80,10 +87,35 @@ void add_flags(tool& command, layer_settings& settings, std::string& model) {
   flags.parse_complete_callback([&] { command.settings().uses_split_calls = settings.has_switches(); });
 }
 
-layer_settings completed(layer_settings settings, const std::string& model, const job_settings& job) {
-  const auto* const shape = std::ranges::find(
-      known_models, model, [](const model_shape& known) { return std::string(known.name); });
+/// The file sets the number of experts. `model` gives what the flags leave out, and is null unless named.
+array<float> take_logits(layer_settings& settings, const model_shape* model, const job_settings& job) {
+  if (settings.skew != 0) refuse("--skew and --logits each set the routing; give one of them.");
+  if (std::error_code absent; std::filesystem::equivalent(job.json, settings.logits, absent))
+    refuse("--json would overwrite the input ", settings.logits, "; name another file.");
+  array<float> logits = read_recorded_logits(settings.logits);
+  const std::int64_t experts = logits.shape[1];
+  const std::string found = detail::text(settings.logits, " has logits for ", experts, " experts");
+  if (settings.experts != 0 && settings.experts != experts)
+    refuse("--experts is ", settings.experts, ", but ", found, ".");
+  if (settings.experts == 0 && model != nullptr && model->experts != experts) {
+    refuse("--model ", model->name, " has ", model->experts, " experts, but ", found, "; add --experts ",
+           experts, " to keep its other sizes.");
+  }
+  // The default would send every token to every expert, whatever the file holds.
+  if (settings.top_k == 0 && model == nullptr && deepseek_shape.top_k >= experts)
+    refuse(found, "; say with --top-k how many of them a token takes.");
+  settings.experts = experts;
+  return logits;
+}
+
+/// Fills in what the flags leave out, and checks them against each other.
+void complete(layer_settings& settings, const std::string& model, const job_settings& job) {
+  const auto* const shape =
+      std::ranges::find(known_models, model.empty() ? deepseek_shape.name : model,
+                        [](const model_shape& known) { return std::string(known.name); });
   if (shape == known_models.end()) refuse("--model: there is no model called ", model, "; see --help.");
+  array<float> logits;
+  if (!settings.logits.empty()) logits = take_logits(settings, model.empty() ? nullptr : shape, job);
   if (settings.experts == 0) settings.experts = shape->experts;
   if (settings.top_k == 0) settings.top_k = shape->top_k;
   if (settings.hidden == 0) settings.hidden = shape->hidden;
@@ -95,7 +127,7 @@ layer_settings completed(layer_settings settings, const std::string& model, cons
   if (settings.fp8() && settings.expert_width > 0)
     refuse("--expert-width has no FP8 experts; use --dtype bf16.");
   settings.fixed |= settings.graph;
-  return settings;
+  if (!settings.logits.empty()) settings.recorded_ids = top_experts(logits, settings.top_k);
 }
 
 /// What the busiest link carries in one direction.
@@ -116,6 +148,11 @@ void print_table(const rank_context& context, const layer_settings& settings, co
                          settings.experts, " experts, top ", settings.top_k, ", width ", settings.hidden,
                          ", ", settings.dtype, ", ", settings.tokens, " tokens per rank")
                 .c_str());
+  if (!settings.logits.empty()) {
+    std::puts(detail::text("# routed by the ", std::ssize(settings.recorded_ids) / settings.top_k,
+                           " tokens of ", settings.logits)
+                  .c_str());
+  }
   std::printf("%-10s %13s %13s %14s %13s %6s", "algorithm", "dispatch (us)", "combine (us)", "network bytes",
               "busiest/mean", "wrong");
   if (settings.expert_width > 0) std::printf(" %13s", "layer (us)");
@@ -185,6 +222,8 @@ exit_status run(rank_context& context, const layer_settings& settings) {
                              {"dtype", settings.dtype},
                              {"combine", settings.combine},
                              {"skew", settings.skew},
+                             {"logits", settings.logits.empty() ? json() : json(settings.logits)},
+                             {"recorded_tokens", std::ssize(settings.recorded_ids) / settings.top_k},
                              {"fixed", settings.fixed},
                              {"graph", settings.graph},
                              {"expert_width", settings.expert_width},
@@ -211,14 +250,13 @@ int main(int argc, char** argv) {
   using namespace hmoe::bench;
   return guarded_main([&] {
     layer_settings settings;
-    std::string model = deepseek_shape.name;
+    std::string model;
     tool command("hmoe-dispatch",
                  "Times plan, dispatch and combine. The algorithm baseline is what FastMoE and Megatron-LM "
                  "do; copy is the limit.",
                  {"baseline", "copy"});
     add_flags(command, settings, model);
-    return command.run(argc, argv, [&](rank_context& context) {
-      return run(context, completed(settings, model, context.settings()));
-    });
+    command.prepare_with([&] { complete(settings, model, command.settings()); });
+    return command.run(argc, argv, [&](rank_context& context) { return run(context, settings); });
   });
 }

@@ -17,6 +17,8 @@ struct layer_settings {
   std::string dtype = "bf16";
   std::string combine = "by-node";
   double skew = 0;
+  std::string logits;                      // the file, if any
+  std::vector<std::int32_t> recorded_ids;  // [the file's tokens, top_k]
   int iterations = 20;
   int warmup = 3;
   int check = 1;

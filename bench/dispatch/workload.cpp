@@ -27,6 +27,15 @@ std::vector<std::int32_t> draw_ids(const layer_settings& settings, int rank) {
   return ids;
 }
 
+/// The ranks take consecutive runs of the recorded tokens, which start again after the last.
+std::vector<std::int32_t> cycle_recorded_ids(const layer_settings& settings, int rank) {
+  const std::int64_t count = settings.tokens * settings.top_k;
+  std::vector<std::int32_t> ids(count);
+  for (std::int64_t i = 0; i < count; ++i)
+    ids[i] = settings.recorded_ids[(rank * count + i) % std::ssize(settings.recorded_ids)];
+  return ids;
+}
+
 std::vector<double> count_loads(const std::vector<std::int32_t>& ids, std::int64_t experts) {
   std::vector<double> loads(experts);
   for (const std::int32_t id : ids) ++loads[id];
@@ -39,7 +48,8 @@ workload::workload(rank_context& context, const layer_settings& settings)
     : settings_(settings),
       nodes_(context.nodes()),
       rank_(context.rank()),
-      ids_(context.gather(draw_ids(settings, rank_))),
+      ids_(context.gather(settings.logits.empty() ? draw_ids(settings, rank_)
+                                                  : cycle_recorded_ids(settings, rank_))),
       loads_(count_loads(ids_, settings.experts)),
       base_(settings.replicas == 0
                 ? placement::even(settings.experts, context.size())

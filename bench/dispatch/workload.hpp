@@ -1,4 +1,4 @@
-// The seeded routing and values that every algorithm is given.
+// The routing, seeded or recorded, and the values that every algorithm is given.
 #pragma once
 
 #include <cstdint>

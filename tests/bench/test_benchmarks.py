@@ -10,6 +10,8 @@ import tempfile
 import unittest
 from pathlib import Path
 
+from array_files import bfloat16_bits, save, save_bfloat16
+
 BIN = Path(os.environ["HMOE_BIN"])
 BENCH = Path(__file__).parents[2] / "bench"
 MPIEXEC = os.environ.get("HMOE_MPIEXEC")
@@ -132,6 +134,71 @@ class Dispatch(Tool):
         per_iteration = min(counted) / iterations
         self.assertGreaterEqual(per_iteration, predicted)
         self.assertLessEqual(per_iteration, 1.03 * 2 * report["least_network_bytes"])
+
+
+@unittest.skipUnless((BIN / "hmoe-dispatch").exists(), "built without OpenBLAS")
+class RecordedLogits(Tool):
+    tool = "hmoe-dispatch"
+    small = "--hidden 16 -n 1 -w 0"
+    # Of 12 experts, the first token prefers 0 and then 1, the second 4 and 5, and the third 8 and 9.
+    logits = [-((expert - first) % 12) / 2 for first in (0, 4, 8) for expert in range(12)]
+
+    def setUp(self):
+        scratch = tempfile.TemporaryDirectory()
+        self.addCleanup(scratch.cleanup)
+        self.file = Path(scratch.name, "logits.npy")
+        save(self.file, (1, 3, 12), self.logits)
+
+    def test_ranks_take_consecutive_tokens_and_start_again(self):
+        tensor = self.file.with_suffix(".safetensors")
+        save_bfloat16(tensor, (3, 12), self.logits)
+        starts = [(f"{THREADS} --logits {self.file}", []), (f"{THREADS} --logits {tensor}", [])]
+        if MPIEXEC:
+            starts.append((f"--layout 2,2 --logits {self.file}", [MPIEXEC, "-n", "4"]))
+        for flags, launcher in starts:
+            with self.subTest(flags):
+                flags += f" {self.small} --top-k 2 --tokens 2 --algorithm baseline,auto"
+                report = self.report(flags, launcher)
+                # The ranks take tokens 0 1, 2 0, 1 2 and 0 1, and hold 3 experts each.
+                self.assertEqual(report["expert_loads"], [3, 3, 0, 0, 3, 3, 0, 0, 2, 2, 0, 0])
+                rows = [[0, 2, 0, 0], [2, 0, 1, 1], [0, 2, 0, 1], [2, 2, 0, 0]]
+                sent = report["results"][0]["rank_to_rank_bytes"]
+                for rank in range(4):
+                    sent[rank][rank] = 0
+                self.assertEqual(sent, [[count * 16 * 2 for count in row] for row in rows])
+                self.assertEqual(report["results"][1]["rank_rows"], [6, 6, 2, 2])
+
+    def test_the_file_sets_the_experts_and_the_model_the_rest(self):
+        for flags, top_k in ("", 8), ("--model mixtral --experts 12", 2):
+            settings = self.report(f"{THREADS} {self.small} --logits {self.file} {flags}")["settings"]
+            keys = "experts", "top_k", "logits", "recorded_tokens"
+            self.assertEqual([settings[key] for key in keys], [12, top_k, str(self.file), 3])
+
+    def test_flags_that_conflict_with_the_file(self):
+        self.refuses(f"--logits {self.file} --experts 8", "has logits for 12 experts")
+        self.refuses(f"--logits {self.file} --model mixtral", "mixtral has 8 experts")
+        self.refuses(f"--logits {self.file} --top-k 13", "only 12 experts")
+        self.refuses(f"--logits {self.file} --skew 1", "--skew and --logits")
+        before = self.file.read_bytes()
+        command = [BIN / self.tool, *THREADS.split(), "--logits", self.file, "--json", self.file]
+        self.assertEqual(subprocess.run(command, capture_output=True).returncode, 2)
+        self.assertEqual(self.file.read_bytes(), before)
+
+    def test_bad_files(self):
+        self.refuses(f"--logits {self.file}.absent", "No such file")
+        self.refuses(f"--logits {self.file.parent}", "cannot be read")
+        for phrase, *array in [
+            ("shape (36,)", (36,), self.logits),
+            ("shape (0, 12)", (0, 12), []),
+            ("truncated", (4, 12), self.logits),
+            ("--top-k", (9, 4), self.logits),
+            ("bits of bfloat16", (3, 12), bfloat16_bits(self.logits), "<u2"),
+        ]:
+            save(self.file, *array)
+            self.refuses(f"--logits {self.file}", phrase)
+        if MPIEXEC:
+            done, _ = run(self.tool, f"--logits {self.file}", [MPIEXEC, "-n", "3"])
+            self.assertEqual((done.returncode, done.stderr.count("hmoe: ")), (2, 1), done.stderr)
 
 
 if __name__ == "__main__":

@@ -1,32 +1,19 @@
 """Runs hmoe-replay as a user would. CTest sets HMOE_BIN and HMOE_MPIEXEC."""
 
-import ast
 import json
 import math
 import os
 import random
-import struct
 import subprocess
 import tempfile
 import unittest
 from pathlib import Path
 
+from array_files import load, save
+
 REPLAY = str(Path(os.environ["HMOE_BIN"], "hmoe-replay"))
 MPIEXEC = os.environ.get("HMOE_MPIEXEC")
-CODES = {"<f4": "f", "<f8": "d", "<i4": "i"}
 SOFTMAX = {"score": "softmax", "renormalize": True}
-
-
-def save(path, shape, values):
-    header = repr({"descr": "<f8", "fortran_order": False, "shape": shape}).encode() + b"\n"
-    data = struct.pack(f"<{len(values)}d", *values)
-    path.write_bytes(b"\x93NUMPY\1\0" + struct.pack("<H", len(header)) + header + data)
-
-
-def load(data):
-    end = 10 + struct.unpack("<H", data[8:10])[0]
-    header = ast.literal_eval(data[10:end].decode())
-    return list(struct.unpack(f"<{math.prod(header['shape'])}{CODES[header['descr']]}", data[end:]))
 
 
 def noise(*shape):
