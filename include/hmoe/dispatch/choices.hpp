@@ -21,6 +21,7 @@ struct plan_input {
   const std::int32_t* live_tokens = nullptr;
   std::int64_t first_token = 0;  // of the batch that `live_tokens` counts, if this is a part of it
   std::int32_t experts = 0;
+  std::int32_t tag = 0;  // the caller's
 
   HMOE_HOST_DEVICE std::int64_t size() const { return weights.rows * weights.columns; }
   HMOE_HOST_DEVICE std::int64_t live_size() const {
@@ -53,16 +54,18 @@ struct plan_notes {
   std::int32_t kept = 0;
   std::int32_t refusing_rank = unset;
   std::int32_t overflowing_rank = unset;
+  std::int32_t rank_with_other_tag = unset;
 };
 
-/// What went wrong in a plan, if anything. The ranks are the same on every rank; the bad choice is this
-/// rank's own.
+/// What went wrong in a plan, if anything. The first two ranks are the same on every rank, and all or none
+/// have met another tag. The bad choice is this rank's own.
 struct plan_verdict {
   std::int32_t refusing_rank;
   std::int32_t overflowing_rank;
   std::int32_t rows_needed;
   std::int32_t bad_choice;
   std::int64_t bad_id;
+  std::int32_t rank_with_other_tag;
 };
 
 /// Where fixed-size plans leave their first problem, for the host to poll.
@@ -100,8 +103,14 @@ struct plan_closer {
   HMOE_HOST_DEVICE void close(std::int32_t refusing_rank, std::int32_t overflowing_rank,
                               std::int32_t rows_needed) const {
     const std::int32_t bad = notes->first_bad_choice;
-    *verdict = {refusing_rank, overflowing_rank, rows_needed, bad, bad == unset ? 0 : choices.id(bad)};
-    if (status != nullptr && (refusing_rank != unset || overflowing_rank != unset) &&
+    *verdict = {refusing_rank,
+                overflowing_rank,
+                rows_needed,
+                bad,
+                bad == unset ? 0 : choices.id(bad),
+                notes->rank_with_other_tag};
+    if (status != nullptr &&
+        (refusing_rank != unset || overflowing_rank != unset || notes->rank_with_other_tag != unset) &&
         load_acquire(&status->raised) == 0) {
       status->verdict = *verdict;
       store_release(&status->raised, 1);

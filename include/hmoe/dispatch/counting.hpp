@@ -44,8 +44,9 @@ struct counting {
     return blocks[rank * block.words() + index];
   }
   /// After a failure on a GPU, what was received means nothing.
+  HMOE_HOST_DEVICE bool failed() const { return halted != nullptr && *halted != 0; }
   HMOE_HOST_DEVICE std::int32_t heard(std::int64_t rank, std::int64_t index) const {
-    return halted != nullptr && *halted != 0 ? 0 : word(inbound, rank, index);
+    return failed() ? 0 : word(inbound, rank, index);
   }
 };
 
@@ -92,6 +93,8 @@ struct write_request : counting {
     const std::int64_t index = i % block.words();
     if (index == count_block::flag) {
       outbound[i] = refused || cut.notes->first_bad_choice != unset ? 1 : 0;
+    } else if (index == count_block::tag) {
+      outbound[i] = choices.tag;
     } else if (index < block.slot(0)) {
       const std::int64_t at = (index - count_block::lane(0)) * map.ranks + rank;
       outbound[i] = arrivals[at];
@@ -120,6 +123,8 @@ struct read_request : counting {
   HMOE_HOST_DEVICE void operator()(std::int64_t source) const {
     if (heard(source, count_block::flag) != 0)
       atomic_min(&cut.notes->refusing_rank, static_cast<std::int32_t>(source));
+    if (!failed() && heard(source, count_block::tag) != choices.tag)
+      atomic_min(&cut.notes->rank_with_other_tag, static_cast<std::int32_t>(source));
     for (int lane = 0; lane < block.lanes; ++lane) {
       const std::int32_t rows = heard(source, count_block::lane(lane));
       if (rows != 0)
@@ -140,6 +145,8 @@ struct write_reply : counting {
     const std::int64_t index = i % block.words();
     if (index == count_block::flag) {
       outbound[i] = cut.rows_needed();
+    } else if (index == count_block::tag) {
+      outbound[i] = 0;
     } else if (index < block.slot(0)) {
       outbound[i] = received[(index - count_block::lane(0)) * map.ranks + rank];
     } else if (index < block.slot(cut.slots)) {

@@ -54,10 +54,22 @@ class dispatcher {
 
   /// Agrees on where each choice goes. With exact sizes it blocks for one small read-back, and bad input or
   /// an overflow on any rank throws on all, leaving the object usable. With fixed sizes, bad ids and
-  /// overflows go to `status()`; on a GPU, so do a peer's bad arguments.
+  /// overflows go to `status()`; on a GPU, so do a peer's bad arguments and unequal tags.
+  /// `tag` tells apart the layers that share a dispatcher: ranks that give different tags fail together.
   template <detail::expert_id Id>
-  hmoe::plan plan(const basic_routing<Id>& chosen) {
-    return core_->make_plan([&] { return detail::read_routing(*core_, chosen, 0); });
+  hmoe::plan plan(const basic_routing<Id>& chosen, std::uint32_t tag = 0) {
+    return core_->make_plan([&] {
+      detail::plan_input choices = detail::read_routing(*core_, chosen, 0);
+      choices.tag = static_cast<std::int32_t>(tag);
+      return choices;
+    });
+  }
+
+  /// Stands in for `plan` on a rank whose own checks found its input bad. It throws `cause` as
+  /// `errc::invalid_argument`, and the other ranks' `plan` fails as for a bad argument, with no wait for the
+  /// deadline.
+  void refuse_plan(const std::string& cause) {
+    core_->make_plan([&]() -> detail::plan_input { throw error(errc::invalid_argument, cause); });
   }
 
   /// Sends `[tokens, hidden]` to the experts.

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <map>
 #include <memory>
 #include <numeric>
 #include <optional>
@@ -102,7 +103,7 @@ class planner {
     made.counts_on_host = shape_.exact() || Backend::is_host;
     if (made.counts_on_host) read_back(on, made);
     made.inbox_rows = shape_.exact() ? made.host.offsets[made.experts.size()] : shape_.inbox.rows;
-    if (made.counts_on_host && judge(*made.host.verdict, refusal)) {
+    if (made.counts_on_host && judge(*made.host.verdict, choices.tag, refusal)) {
       store_release(raised, raised_before);  // what is thrown is not reported again
       return;
     }
@@ -118,6 +119,8 @@ class planner {
     if (load_acquire(&status->raised) == 0) return std::nullopt;
     const plan_verdict verdict = status->verdict;
     store_release(&status->raised, 0);
+    if (verdict.refusing_rank == unset && verdict.rank_with_other_tag != unset)
+      return other_tags(text(name(verdict.rank_with_other_tag), " gave another than this rank"));
     if (verdict.refusing_rank == unset) return overflow(verdict);
     if (verdict.bad_choice != unset)
       return error(errc::invalid_argument,
@@ -235,18 +238,29 @@ class planner {
   }
 
   /// Returns whether the plan failed. All ranks see the same verdict, so all take the same branch. With fixed
-  /// sizes only bad arguments fail it, since the rank that gave them cannot go on.
-  bool judge(const plan_verdict& verdict, std::optional<error>& refusal) {
+  /// sizes only bad arguments and unequal tags fail it, since the ranks cannot go on together.
+  bool judge(const plan_verdict& verdict, std::int32_t tag, std::optional<error>& refusal) {
     if (verdict.refusing_rank != unset) {
       refusal = try_together(link_.peers(), [&] {
         if (refusal) throw error(*refusal);
         if (shape_.exact() && verdict.bad_choice != unset)
           throw error(errc::invalid_argument, bad_id(verdict));
       });
-    } else if (shape_.exact() && verdict.overflowing_rank != unset) {
-      refusal = overflow(verdict);
     }
+    if (!refusal && verdict.rank_with_other_tag != unset) {
+      std::map<int, std::string> tags;
+      for (const std::int32_t given : gather(link_.peers(), tag))
+        tags.emplace(static_cast<int>(tags.size()), text(static_cast<std::uint32_t>(given)));
+      refusal = other_tags(name_differences(tags));
+    }
+    if (!refusal && shape_.exact() && verdict.overflowing_rank != unset) refusal = overflow(verdict);
     return refusal.has_value();
+  }
+
+  static error other_tags(const std::string& which) {
+    return {errc::disagreement,
+            text("ranks disagree on the plan's tag: ", which,
+                 ". They are in different layers; all ranks must call the same layers in the same order.")};
   }
 
   std::string bad_id(const plan_verdict& verdict) const {

@@ -32,14 +32,16 @@ struct hop_bounds {
   std::int64_t all_received = 0;
 };
 
-/// A count message is a flag, a number of rows for each hop of each set of paths, and a word for each slot.
+/// A count message is a flag, the caller's tag, a number of rows for each hop of each set of paths, and a
+/// word for each slot.
 struct count_block {
   int lanes;
   std::int32_t slots;
 
   static constexpr int flag = 0;
-  HMOE_HOST_DEVICE static int lane(int index) { return 1 + index; }
-  HMOE_HOST_DEVICE int slot(int index) const { return 1 + lanes + index; }
+  static constexpr int tag = 1;
+  HMOE_HOST_DEVICE static int lane(int index) { return tag + 1 + index; }
+  HMOE_HOST_DEVICE int slot(int index) const { return lane(lanes) + index; }
   HMOE_HOST_DEVICE std::int64_t words() const { return slot(slots); }
   std::int64_t bytes() const { return words() * std::int64_t{sizeof(std::int32_t)}; }
 };
