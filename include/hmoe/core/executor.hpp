@@ -30,7 +30,8 @@ class executor_handle {
 
 }  // namespace detail
 
-/// Copies of an executor share its stream and scratch space, so one thread at a time may use them.
+/// Copies of an executor share its stream. Any number of threads may use an executor and its copies at once:
+/// each has its own scratch space.
 template <class E>
 concept executor = std::derived_from<E, detail::executor_handle<typename E::backend_type>>;
 

@@ -4,12 +4,16 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <memory_resource>
+#include <optional>
 #include <vector>
 
 #include <hmoe/core/config.hpp>
 #include <hmoe/core/memory.hpp>
+#include <hmoe/core/per_thread.hpp>
+#include <hmoe/cuda/event.hpp>
 #include <hmoe/cuda/runtime.hpp>
 
 namespace hmoe::detail {
@@ -34,8 +38,7 @@ class cuda_backend {
  public:
   static constexpr bool is_host = false;
 
-  cuda_backend(cudaStream_t stream, std::pmr::memory_resource* memory)
-      : stream_(stream), memory_(memory), scratch_(memory) {
+  cuda_backend(cudaStream_t stream, std::pmr::memory_resource* memory) : stream_(stream), memory_(memory) {
     check_cuda(cudaGetDevice(&device_), "to find a GPU");
     multiprocessors_ = attribute(cudaDevAttrMultiProcessorCount);
     const int architecture =
@@ -51,14 +54,17 @@ class cuda_backend {
   std::pmr::memory_resource* memory() const { return memory_; }
   /// Memory that the host reads, and that copies to and from the executor are fastest with.
   static std::pmr::memory_resource* host_memory() { return pinned_memory(); }
-  scratch_stack& scratch() { return scratch_; }
+  /// The calling thread's.
+  scratch_stack& scratch() { return callers_.own(memory_).scratch; }
 
   /// Enqueues a copy within the executor's memory, or between it and the host's.
   void copy(void* to, const void* from, std::int64_t bytes) const {
     if (bytes > 0) check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "to copy");
+    mark_own_stream();
   }
   void zero(void* to, std::int64_t bytes) const {
     if (bytes > 0) check_cuda(cudaMemsetAsync(to, 0, bytes, stream_), "to clear memory");
+    mark_own_stream();
   }
 
   bool idle() const { return stream_idle(stream_); }
@@ -94,6 +100,7 @@ class cuda_backend {
     check_cuda(cudaLaunchKernel(kernel_entry<Kernel>, dim3(static_cast<unsigned>(shape.blocks)),
                                 dim3(shape.threads), pointers, shape.shared_bytes, stream_),
                "to launch a kernel");
+    mark_own_stream();
   }
 
   /// Blocks for a grid-stride loop over `items`: no more than a few waves of the GPU.
@@ -112,15 +119,35 @@ class cuda_backend {
   /// Several waves, so that the scheduler evens out blocks of unequal work.
   static constexpr int blocks_per_multiprocessor = 64;
 
+  struct caller {
+    explicit caller(std::pmr::memory_resource* memory) : scratch(memory) {}
+    bool idle() const {
+      const relaxed_capture relaxed;  // some thread may be capturing, which the query does not disturb
+      return !latest || !latest->pending();
+    }
+
+    scratch_stack scratch;
+    std::optional<cuda_event> latest;  ///< After the thread's latest work on its own stream.
+  };
+
+  /// A thread's own stream runs on after the thread has ended, and nothing else would order that work before
+  /// the next user of its scratch space.
+  void mark_own_stream() const {
+    if (stream() != cudaStreamPerThread || capturing()) return;
+    std::optional<cuda_event>& latest = callers_.own(memory_).latest;
+    if (!latest) latest.emplace();
+    latest->record(cudaStreamPerThread);
+  }
+
   int attribute(cudaDeviceAttr which) const {
     int value = 0;
     check_cuda(cudaDeviceGetAttribute(&value, which, device_), "to query the GPU");
     return value;
   }
 
-  cudaStream_t stream_;
+  std::atomic<cudaStream_t> stream_;
   std::pmr::memory_resource* memory_;
-  scratch_stack scratch_;
+  mutable per_thread<caller> callers_;
   int device_ = 0;
   int multiprocessors_ = 0;
   int block_cap_ = 0;

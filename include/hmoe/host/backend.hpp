@@ -11,6 +11,7 @@
 #include <hmoe/core/error.hpp>
 #include <hmoe/core/host_pointer.hpp>
 #include <hmoe/core/memory.hpp>
+#include <hmoe/core/per_thread.hpp>
 
 // Vector code is compiled for AVX2 function by function, and chosen when the program runs.
 #if defined(__x86_64__) && !defined(__CUDA_ARCH__)
@@ -37,14 +38,15 @@ class host_backend {
   static constexpr bool is_host = true;
 
   host_backend(int threads, bool vectorize, std::pmr::memory_resource* memory)
-      : threads_(threads), avx2_(vectorize && cpu_has_avx2()), memory_(memory), scratch_(memory) {}
+      : threads_(threads), avx2_(vectorize && cpu_has_avx2()), memory_(memory) {}
 
   int threads() const { return threads_; }
   bool avx2() const { return avx2_; }
   std::pmr::memory_resource* memory() const { return memory_; }
   /// Memory that the host reads, and that copies to and from the executor are fastest with.
   static std::pmr::memory_resource* host_memory() { return std::pmr::new_delete_resource(); }
-  scratch_stack& scratch() { return scratch_; }
+  /// The calling thread's.
+  scratch_stack& scratch() { return callers_.own(memory_).scratch; }
 
   /// Copies within the executor's memory, or between it and the host's.
   static void copy(void* to, const void* from, std::int64_t bytes) {
@@ -60,23 +62,31 @@ class host_backend {
   static bool capturing() { return false; }
 
   void check_pointer(const char* name, const void* pointer) {
-    if (std::ranges::find(readable_, pointer) != readable_.end()) return;
+    caller& own = callers_.own(memory_);
+    if (std::ranges::find(own.readable, pointer) != own.readable.end()) return;
     require(host_can_read(pointer), name,
             " is not host memory (a device pointer, or freed?), but the executor is a host_executor; "
             "use a cuda_executor for device memory.");
-    readable_[next_readable_++ % readable_.size()] = pointer;
+    own.readable[own.next_readable++ % own.readable.size()] = pointer;
   }
 
  private:
   /// Enough for a layer's buffers, so that a steady loop makes no system call.
   static constexpr std::size_t remembered_pointers = 16;
 
+  struct caller {
+    explicit caller(std::pmr::memory_resource* memory) : scratch(memory) {}
+    static bool idle() { return true; }
+
+    scratch_stack scratch;
+    std::array<const void*, remembered_pointers> readable{};
+    std::size_t next_readable = 0;
+  };
+
   int threads_;
   bool avx2_;
   std::pmr::memory_resource* memory_;
-  scratch_stack scratch_;
-  std::array<const void*, remembered_pointers> readable_{};
-  std::size_t next_readable_ = 0;
+  per_thread<caller> callers_;
 };
 
 /// Calls `body(first, last)` on consecutive runs of at least `grain` items, one run per thread.

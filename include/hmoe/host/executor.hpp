@@ -16,11 +16,13 @@ struct host_options {
   int threads = 1;
   /// Whether to use AVX2 where the CPU has it. Results do not depend on it.
   bool vectorize = true;
-  /// Where workspaces, plans and scratch space come from. It must outlive everything made with the executor.
+  /// Where workspaces, plans and scratch space come from. It must outlive everything made with the executor,
+  /// and every thread that uses the executor calls it.
   std::pmr::memory_resource* memory = std::pmr::new_delete_resource();
 };
 
-/// Runs work on the calling thread, in host memory. A call's work is done when it returns.
+/// Runs work on the calling thread, in host memory. A call's work is done when it returns. Threads may share
+/// one.
 class host_executor : public detail::executor_handle<detail::host_backend> {
  public:
   host_executor() : host_executor(host_options{}) {}
