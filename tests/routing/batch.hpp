@@ -95,6 +95,7 @@ inline testing::AssertionResult all_close(const std::vector<float>& got, const r
   if (got.size() != expected.size())
     return testing::AssertionFailure() << got.size() << " values, not " << expected.size();
   for (std::size_t i = 0; i < got.size(); ++i) {
+    if (std::isnan(got[i]) && std::isnan(expected[i])) continue;
     if (!(std::abs(got[i] - expected[i]) <= tolerance * (0.1 + std::abs(expected[i])))) {
       return testing::AssertionFailure() << "value " << i << " is " << got[i] << ", not " << expected[i];
     }

@@ -79,6 +79,24 @@ TEST_F(Capacity, BackwardThroughDroppingMatchesFiniteDifferences) {
   }
 }
 
+TEST_F(Capacity, NanStaysInKeptWeightsAlone) {
+  const staged batch(sample{2, 3, 2, {2, 1, 0, 2, NAN, 1}});
+  apply_capacity(batch.exec, {.experts = 3, .factor = 0.5, .renormalize_after_drop = true},
+                 batch.run(gates::olmoe).choices);
+  const double first = oracle::sigmoid(1);
+  EXPECT_TRUE(batch.matches({{0, 1, no_expert, 2}, {first, 1 - first, 0, NAN}}));
+}
+
+TEST_F(Capacity, BackwardKeepsTheRatiosOfTinyWeights) {
+  const staged batch(sample{1, 2, 2, {1, 0}});
+  const array<float> before(batch.exec, std::vector{0x3p-120F, 0x1p-120F});
+  const array<float> gradient(batch.exec, std::vector{0x1p-40F, 0.0F});
+  capacity_backward(batch.exec, {.experts = 2, .renormalize_after_drop = true},
+                    batch.run(gates::olmoe).choices, before.matrix(2), gradient.matrix(2));
+  // The slopes of a / (a + b) are b / (a + b)^2 and -a / (a + b)^2.
+  EXPECT_EQ(gradient.read(), (std::vector{0x1p76F, -0x3p76F}));
+}
+
 TEST_F(Capacity, BadOptionsAreNamed) {
   EXPECT_TRUE(refuses({"experts is 0"}, [] { expert_capacity({}, 1, 1); }));
   EXPECT_TRUE(refuses({"factor is -1"}, [] { expert_capacity({.experts = 2, .factor = -1}, 1, 1); }));

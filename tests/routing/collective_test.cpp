@@ -59,6 +59,36 @@ TEST_F(Collective, CapacityKeepsWhatOneRankWould) {
   }
 }
 
+TEST_F(Collective, OneRanksNanIsEveryRanksLoss) {
+  sample data = sample::random(60, 12, 2);
+  data.logits[0] = NAN;
+  on_shares(data, token_splits[1], [](routing_ranks& ranks, const staged& own) {
+    compute_loss(ranks, losses::balance{}, own.logits, own.choices, own.scalar.data(), own.options);
+    EXPECT_TRUE(std::isnan(own.scalar.read()[0]));
+  });
+}
+
+TEST_F(Collective, RanksWithDifferentOptionsGetNoPlausibleResult) {
+  on_shares(sample::random(60, 12, 2), {0, 20, 40, 60}, [](routing_ranks& ranks, const staged& own) {
+    const auto check = [](const char* named, const array<float>& result, const std::function<void()>& call) {
+      if (on_gpu) {
+        call();
+        EXPECT_TRUE(std::isnan(result.read()[0])) << named;
+      } else {
+        EXPECT_TRUE(fails_with(errc::disagreement, {named}, call));
+      }
+    };
+    const double factor = 1 + ranks.rank();
+    const losses::balance loss{.score =
+                                   ranks.rank() == 1 ? score_function::sigmoid : score_function::softmax};
+    check("capacity", own.weights,
+          [&] { apply_capacity(ranks, {.experts = 12, .factor = factor}, own.run(gates::olmoe).choices); });
+    check("factor", own.weights,
+          [&] { route(ranks, gates::expert_choice{factor}, own.logits, own.choices); });
+    check("loss", own.scalar, [&] { compute_loss(ranks, loss, own.logits, own.choices, own.scalar.data()); });
+  });
+}
+
 TEST_F(Collective, LossesAndTheirGradientsAreThoseOfTheWholeBatch) {
   const auto check = [](const auto& loss_of) {
     expect_as_one_rank(sample::random(60, 12, 2).in_training(), [&](auto& scope, const staged& batch) {

@@ -20,7 +20,7 @@ TEST_F(Gates, KTop1TakesTheBestOfEachRun) {
   }
   EXPECT_TRUE(staged(sample{1, 6, 3, {NAN, NAN, 1, 1, NAN, -HUGE_VALF}})
                   .run(gates::k_top_1{})
-                  .matches({{0, 2, 5}, {0, 0.5, 0}}));
+                  .matches({{0, 2, 5}, {NAN, NAN, NAN}}));
 }
 
 TEST_F(Gates, SamStaysInOneGroup) {
@@ -169,6 +169,21 @@ TEST_F(Gates, TopologyAwareLetsOnlyItsShareLeave) {
   });
 }
 
+TEST_F(Gates, IdsThatHaveLostAChoiceGiveSwipeNoPlausibleGradient) {
+  const staged batch(sample{2, 2, 2, {1, 0, 1, 0}});
+  upload(batch.exec, batch.run(gates::swipe{}).ids.data(), {no_expert, no_expert, 0, no_expert});
+  const auto backward = [&] {
+    route_backward(batch.exec, gates::swipe{}, batch.logits, batch.choices, batch.choices.weights,
+                   batch.logits_gradient());
+  };
+  if (on_gpu) {
+    backward();
+    EXPECT_TRUE(all_close(batch.gradient.read(), {0, 0, NAN, NAN}));
+  } else {
+    EXPECT_TRUE(refuses({"token 1", "before apply_capacity"}, backward));
+  }
+}
+
 TEST_F(Gates, EachExpertChoosesItsBestTokens) {
   for (const int k : {6, 2}) {
     const sample data = sample::random(25, 6, k);
@@ -209,6 +224,14 @@ TEST_F(Gates, AUsersGateGetsPaddingDrawsAndBackward) {
     return oracle::choices{{no_expert, static_cast<int>(token % 4)},
                            {0, z[token % 4] * data.draws(token).uniform(4)}};
   });
+}
+
+TEST_F(Gates, AUsersGateShowsANanLogitThatItDoesNotRead) {
+  const staged batch(sample{1, 2, 2, {1, NAN}});
+  EXPECT_TRUE(batch.run(diagonal_gate{}).matches({{no_expert, 0}, {0, NAN}}));
+  route_backward(batch.exec, diagonal_gate{}, batch.logits, batch.choices, batch.choices.weights,
+                 batch.logits_gradient());
+  EXPECT_TRUE(all_close(batch.gradient.read(), {NAN, NAN}));
 }
 
 TEST_F(Gates, BadOptionsAreNamed) {

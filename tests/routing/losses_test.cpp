@@ -28,8 +28,8 @@ void check_loss(const staged& batch, const sample& data, const Loss& loss, const
   EXPECT_TRUE(all_close(batch.gradient.read(), added_gradient(data.logits, expected)));
 }
 
-TEST_F(Losses, BalanceAndItsGradientMatchTheFormulas) {
-  const sample data = sample::random(12, 10, 3);
+/// For 10 experts and 3 choices.
+void check_balance(const sample& data) {
   const auto tokens = static_cast<double>(data.real_tokens());
   for (const balance_formula formula :
        {balance_formula::all_choices, balance_formula::all_choices_times_k, balance_formula::first_choice}) {
@@ -47,6 +47,15 @@ TEST_F(Losses, BalanceAndItsGradientMatchTheFormulas) {
       });
     }
   }
+}
+
+TEST_F(Losses, BalanceAndItsGradientMatchTheFormulas) { check_balance(sample::random(12, 10, 3)); }
+
+TEST_F(Losses, BalanceHoldsWhereSigmoidsUnderflow) {
+  sample data = sample::random(5, 10, 3);
+  const std::vector<float> shifts{-18, -87, -100, 0, -400};
+  for (int i = 0; i < 50; ++i) data.logits[i] += shifts[i / 10];
+  check_balance(data);
 }
 
 TEST_F(Losses, ZAndItsGradientMatchTheFormula) {

@@ -32,7 +32,11 @@ TEST(RowBudget, HoldsWhenShortRowsAreAsLongAsWideOnes) {
     route_backward(exec, gate, batch.logits, batch.choices, batch.choices.weights, batch.logits_gradient(),
                    batch.options);
   };
-  const staged batch(sample::random(1, 1024, 1022).in_training());
+  sample data = sample::random(1, 1024, 1022).in_training();
+  // A NaN and a group whose scores underflow each take more rows.
+  data.logits[5] = NAN;
+  data.logits[8] = data.logits[9] = -200;
+  const staged batch(data);
   const array<float> noise_gradient(batch.exec, 1024);
   const gates::noisy_top_k noisy{batch.logits, noise_gradient.matrix(1024)};
   for (const score_function score : {score_function::softmax, score_function::sigmoid}) {

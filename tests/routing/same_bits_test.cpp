@@ -1,3 +1,5 @@
+#include <bit>
+
 #include "routing/batch.hpp"
 
 namespace hmoe::test {
@@ -5,14 +7,23 @@ namespace {
 
 using SameBits = on_device;
 
+/// With one pattern for every NaN, since a GPU's arithmetic makes another than the host's.
+std::vector<std::uint32_t> bits_of(const std::vector<float>& values) {
+  std::vector<std::uint32_t> bits;
+  for (const float value : values)
+    bits.push_back(std::bit_cast<std::uint32_t>(std::isnan(value) ? NAN : value + 0.0F));
+  return bits;
+}
+
 /// Runs `work(executor, logits, routing, floats)` here and in plain C++ on the host, on awkward logits.
 /// `floats` is shaped like the logits.
 template <class Work>
-void expect_portable_bits(std::int64_t k, const Work& work) {
+void expect_portable_bits(std::int64_t k, const Work& work, float odd_logit = NAN) {
   for (const std::int64_t experts : {12, 256, 300, 516}) {
     sample data = sample::random(16, experts, k);
     for (std::int64_t i = 0; i < 6 * experts; ++i) data.logits[i] *= 40;
-    data.logits[1] = data.logits[experts + 5] = NAN;
+    data.logits[1] = data.logits[experts + 5] = odd_logit;
+    for (std::int64_t e = 0; e < experts; ++e) data.logits[7 * experts + e] -= 100;
     data.logits[2] = data.logits[2 * experts] = -HUGE_VALF;
     const staged batch(data);
     work(batch.exec, batch.logits, batch.choices, batch.logits_gradient());
@@ -23,8 +34,8 @@ void expect_portable_bits(std::int64_t k, const Work& work) {
     work(host_executor({.vectorize = false}), matrix_view{data.logits.data(), 16, experts},
          routing{{ids.data(), 16, k}, {weights.data(), 16, k}}, matrix_view{floats.data(), 16, experts});
     EXPECT_EQ(batch.ids.read(), ids);
-    EXPECT_EQ(batch.weights.read(), weights);
-    EXPECT_EQ(batch.gradient.read(), floats);
+    EXPECT_EQ(bits_of(batch.weights.read()), bits_of(weights));
+    EXPECT_EQ(bits_of(batch.gradient.read()), bits_of(floats));
   }
 }
 
@@ -56,7 +67,7 @@ TEST_F(SameBits, GatesAgreeWithPlainCpp) {
 }
 
 TEST_F(SameBits, LossesAgreeWithPlainCpp) {
-  expect_portable_bits(3, [](const auto& exec, matrix_view<float> logits, const routing& choices,
+  const auto all_losses = [](const auto& exec, matrix_view<float> logits, const routing& choices,
                              matrix_view<float> gradient) {
     const auto add = [&](const auto& loss, int place) {
       loss_backward(exec, loss, logits, choices, 0.3F, gradient, {.training = true});
@@ -65,7 +76,8 @@ TEST_F(SameBits, LossesAgreeWithPlainCpp) {
     add(losses::balance{}, 0);
     add(losses::z{}, 1);
     add(losses::importance_and_load{{.noise_logits = logits}}, 2);
-  });
+  };
+  expect_portable_bits(3, all_losses, 0);  // a NaN would hide the losses' bits
 }
 
 #if defined(_OPENMP) && !defined(__CUDACC__)

@@ -79,13 +79,42 @@ TEST_F(TopK, LogitsDecideWhereScoresRound) {
 }
 
 TEST_F(TopK, NanRanksLastAndInfinitiesShareTheMass) {
-  EXPECT_TRUE(routes_to({}, {nan_logit, -inf_logit, 1}, {{2, 1, 0}, {1, 0, 0}}));
-  EXPECT_TRUE(routes_to(gates::mixtral, std::vector<float>(40, nan_logit), {{0, 1}, {0, 0}}));
+  EXPECT_TRUE(routes_to({}, {nan_logit, -inf_logit, 1}, {{2, 1, 0}, {NAN, NAN, NAN}}));
+  EXPECT_TRUE(routes_to(gates::mixtral, std::vector<float>(40, nan_logit), {{0, 1}, {NAN, NAN}}));
   EXPECT_TRUE(routes_to({}, {-inf_logit, -inf_logit}, {{0, 1}, {0, 0}}));
   EXPECT_TRUE(routes_to({}, {3, inf_logit, 1e38F, inf_logit}, {{1, 3, 2}, {0.5, 0.5, 0}}));
-  EXPECT_TRUE(routes_to(gates::llama4, {nan_logit, 0}, {{1, 0}, {0.5, 0}}, {9, -inf_logit}));
-  EXPECT_TRUE(routes_to({.groups = 2}, {0, 0, nan_logit, 200}, {{3, 2}, {1, 0}}));
-  EXPECT_TRUE(routes_to(gates::glm_4_5, {-200, -200, -200}, {{2, 1}, {0, 0}}, {0, 1, 2}));
+  EXPECT_TRUE(routes_to(gates::llama4, {nan_logit, 0}, {{1, 0}, {NAN, NAN}}, {9, -inf_logit}));
+  EXPECT_TRUE(routes_to({.groups = 2}, {0, 0, nan_logit, 200}, {{3, 2}, {NAN, NAN}}));
+  EXPECT_TRUE(routes_to(gates::mixtral, {inf_logit, 0, 0}, {{2, 1}, {0, 0}}, {0, 2, 3}));
+  EXPECT_TRUE(routes_to(gates::glm_4_5, {-inf_logit, -inf_logit}, {{0, 1}, {0, 0}}));
+}
+
+// The oracle works in double precision, which holds these scores.
+TEST_F(TopK, RenormalizedScoresKeepTheirRatiosAndGradientsWhereFloatsUnderflow) {
+  for (const float shift : {-16.0F, -20.0F, -60.0F, -87.0F, -300.0F}) {
+    SCOPED_TRACE(shift);
+    sample data = sample::random(5, 24, 4);
+    for (float& logit : data.logits) logit += shift;
+    for (const bool biased : {false, true}) check_top_k(data, gates::glm_4_5, biased, true);
+    check_top_k(data, gates::deepseek_v3, false, true);
+    // One logit far above the rest, so that the other groups' scores underflow.
+    for (std::int64_t token = 0; token < data.tokens; ++token) data.logits[token * 24 + 7] = 0;
+    check_top_k(data, gates::deepseek_v3, false, true);
+    check_top_k(data, {.groups = 8, .top_groups = 3, .group_score = group_score::sum_top2}, false, false);
+  }
+  const double larger_share = oracle::sigmoid(1);
+  EXPECT_TRUE(
+      routes_to(gates::mixtral, {0, -200, -201}, {{2, 1}, {1 - larger_share, larger_share}}, {0, 2, 3}));
+  EXPECT_TRUE(routes_to(gates::glm_4_5, {-3e38F, -3e38F, -3e38F}, {{2, 1}, {1.25, 1.25}}, {0, 1, 2}));
+}
+
+TEST_F(TopK, ABiasOfZerosAndSaturatedGroupsMakeNoFalseTies) {
+  const gates::top_k sigmoids{.score = score_function::sigmoid, .renormalize = true};
+  EXPECT_TRUE(routes_to(sigmoids, {-300, -200, -200}, {{1, 2}, {0.5, 0.5}}, {0, 0, 0}));
+  gates::top_k grouped = gates::llama4;
+  grouped.groups = 3;
+  grouped.group_score = group_score::sum_top2;
+  EXPECT_TRUE(routes_to(grouped, {90, 30, 40, 41, 1, 1}, {{3, 2}, {1, 1}}));
 }
 
 TEST_F(TopK, ExcludedGroupsLoseToNegativeValues) {

@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include <hmoe/core/config.hpp>
+#include <hmoe/core/ieee_math.hpp>
 
 namespace hmoe {
 namespace detail {

@@ -58,10 +58,6 @@ struct pack {
     static_assert(!is_float, "use times() or fused()");
     return pack(_mm256_mullo_epi32(a.bits, b.bits));
   }
-  HMOE_DETAIL_AVX2 friend pack operator/(const pack& a, const pack& b) {
-    static_assert(is_float);
-    return pack(_mm256_div_ps(a.floats(), b.floats()));
-  }
   HMOE_DETAIL_AVX2 friend pack operator&(const pack& a, const pack& b) {
     return pack(_mm256_and_si256(a.bits, b.bits));
   }
@@ -104,6 +100,12 @@ using int_pack = pack<std::int32_t>;
 
 HMOE_DETAIL_AVX2 inline float_pack fused(const float_pack& a, const float_pack& b, const float_pack& c) {
   return float_pack(_mm256_fmadd_ps(a.floats(), b.floats(), c.floats()));
+}
+HMOE_DETAIL_AVX2 inline float_pack quotient(const float_pack& a, const float_pack& b) {
+  return float_pack(_mm256_div_ps(a.floats(), b.floats()));
+}
+HMOE_DETAIL_AVX2 inline int_pack either_is_nan(const float_pack& a, const float_pack& b) {
+  return int_pack(_mm256_cmp_ps(a.floats(), b.floats(), _CMP_UNORD_Q));
 }
 HMOE_DETAIL_AVX2 inline float_pack square_root(const float_pack& x) {
   return float_pack(_mm256_sqrt_ps(x.floats()));

@@ -49,6 +49,17 @@ class avx2_token : public portable_token {
     for (; e < row.size; ++e) row.data[e] = matrix.read(index(), e);
     return row;
   }
+  HMOE_DETAIL_AVX2 floats load_logits(const any_matrix& matrix) {
+    const floats row = load(matrix);
+    int_pack found;
+    std::int32_t e = 0;
+    for (; e + 2 * pack_lanes <= row.size; e += 2 * pack_lanes)
+      found = found | either_is_nan(from(row, e), from(row, e + pack_lanes));
+    for (; e < row.size; e += pack_lanes)
+      found = found | either_is_nan(within(from(row, e), row.size - e, 0.0F), 0.0F);
+    note_nan(found.lane_set() != 0);
+    return row;
+  }
   template <class T>
   HMOE_DETAIL_AVX2 memory_row<T> load_experts(const T* from) {
     // Whole packs are read where they lie; no row is written once it is made.

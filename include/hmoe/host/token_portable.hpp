@@ -49,6 +49,12 @@ class portable_token {
   floats load(const any_matrix& matrix) {
     return make(experts_, [&](std::int32_t e) { return matrix.read(index_, e); });
   }
+  floats load_logits(const any_matrix& matrix) {
+    const floats row = load(matrix);
+    note_nan(!std::all_of(row.data, row.data + row.size, [](float z) { return is_number(z); }));
+    return row;
+  }
+  bool saw_nan() const { return saw_nan_; }
   void store(const any_matrix& matrix, floats row) const {
     for (std::int32_t e = 0; e < experts_; ++e) matrix.write(index_, e, row.data[e]);
   }
@@ -142,6 +148,7 @@ class portable_token {
  protected:
   std::int32_t experts() const { return experts_; }
   std::int32_t k() const { return k_; }
+  void note_nan(bool found) { saw_nan_ |= found; }
   template <class T>
   memory_row<T> take(std::int32_t size) {
     return arena_.take<T>(size);
@@ -160,6 +167,7 @@ class portable_token {
   std::int32_t k_;
   row_arena arena_;
   std::int64_t* tallies_;
+  bool saw_nan_ = false;
 };
 
 }  // namespace hmoe::detail

@@ -15,7 +15,7 @@ namespace hmoe {
 enum class keep_order : std::uint8_t {
   token_order,     ///< Those of the earliest tokens.
   choice_order,    ///< All first choices in token order, then all second choices, and so on.
-  highest_weight,  ///< Those with the largest weights.
+  highest_weight,  ///< Those with the largest weights; NaN ranks last.
 };
 
 /// Each expert keeps at most `max(minimum, ceil(tokens * k * factor / experts))` choices. Padding counts
@@ -38,6 +38,7 @@ struct capacity_counts {
 namespace detail {
 
 inline capacity_formula checked_formula(const capacity_options& options) {
+  require_ieee_math();
   require_in_range("capacity's experts", options.experts, 1, limits::experts);
   require_in_range("capacity's minimum", options.minimum, 0, INT64_MAX);
   require_enumerator("capacity's keep", options.keep, keep_order::highest_weight);
@@ -80,14 +81,19 @@ struct drop_choices {
     for (std::int64_t j = 0; j < k; ++j) {
       const std::int64_t i = token * k + j;
       if (verdict.items.bin(i) < 0) continue;
-      if (!verdict.admits(i)) {
+      if (verdict.check.failed()) {
+        choices.weights(token, j) = float_nan;
+      } else if (!verdict.admits(i)) {
         choices.ids(token, j) = no_expert;
         choices.weights(token, j) = 0;
       }
       sum += choices.weights(token, j);
     }
     if (!renormalize || sum == 0) return;
-    for (std::int64_t j = 0; j < k; ++j) choices.weights(token, j) /= sum;
+    for (std::int64_t j = 0; j < k; ++j) {
+      float& weight = choices.weights(token, j);
+      if (choices.ids(token, j) != no_expert) weight = quotient(weight, sum);
+    }
   }
 };
 
@@ -114,18 +120,20 @@ struct capacity_gradient {
   HMOE_HOST_DEVICE void operator()(std::int64_t token) const {
     const std::int64_t k = gradient.columns;
     float sum = 0;
-    float weighted = 0;
     for (std::int64_t j = 0; renormalize && j < k; ++j) {
-      if (kept(token * k + j) < 0) continue;
-      sum += weights(token, j);
-      weighted = fused(weights(token, j), gradient(token, j), weighted);
+      if (kept(token * k + j) >= 0) sum += weights(token, j);
+    }
+    float mean = 0;
+    for (std::int64_t j = 0; sum != 0 && j < k; ++j) {
+      // Dividing first keeps a tiny weight's product from underflowing.
+      if (kept(token * k + j) >= 0) mean = fused(quotient(weights(token, j), sum), gradient(token, j), mean);
     }
     for (std::int64_t j = 0; j < k; ++j) {
       float& value = gradient(token, j);
       if (kept(token * k + j) < 0) {
         value = 0;
       } else if (sum != 0) {
-        value = (value - weighted / sum) / sum;
+        value = quotient(value - mean, sum);
       }
     }
   }
@@ -145,7 +153,8 @@ inline std::int64_t expert_capacity(const capacity_options& options, std::int64_
 /// use.
 ///
 /// With a communicator it is collective: the ranks keep exactly what one rank holding all their tokens would,
-/// and `counts` are sums over the ranks.
+/// and `counts` are sums over the ranks. Ranks that give different options all throw on the host, and get NaN
+/// weights on a GPU.
 template <routing_scope Scope, class Id>
 void apply_capacity(Scope&& scope, const capacity_options& options, const basic_routing<Id>& choices,
                     const capacity_counts& counts = {}) {
@@ -160,7 +169,9 @@ void apply_capacity(Scope&& scope, const capacity_options& options, const basic_
 
   scratch_frame frame(backend.scratch());
   const queued_choices<Id> queue{list_choices(choices, options.experts), choices.weights, options.keep};
-  const quota room = shared_quota(scope, frame, formula, queue.size());
+  const quota room =
+      shared_quota(scope, frame, formula, queue.size(), "k or the capacity's options",
+                   fingerprint_of(options.keep, options.renormalize_after_drop, choices.ids.columns));
   // Ranks must make the same exchanges, whichever of them want counts.
   if (is_collective<Scope> || counts.requested.size + counts.kept.size + counts.dropped.size > 0) {
     const auto requested = frame.take<std::int32_t>(options.experts);

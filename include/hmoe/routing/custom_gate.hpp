@@ -67,7 +67,7 @@ class gradient_token : public detail::token_facts<detail::gradient_call> {
 
 /// A trivially copyable struct with `HMOE_HOST_DEVICE void choose(const gate_token&) const`, and for
 /// `route_backward` a like `backward(const gradient_token&)`. Tokens run in any order, on a GPU a thread
-/// each.
+/// each. Whatever the gate writes, a token with a NaN logit ends with NaN weights and a NaN gradient.
 template <class Gate>
 concept custom_gate = std::is_trivially_copyable_v<Gate> &&
                       requires(const Gate& gate, const gate_token& token) { gate.choose(token); };
@@ -81,7 +81,12 @@ struct choose_custom {
 
   HMOE_HOST_DEVICE void operator()(std::int64_t token) const {
     for (std::int32_t j = 0; j < call.k(); ++j) call.write(token, j, no_expert, 0.0F);
-    if (call.is_real(token)) gate.choose(gate_token(call, token));
+    if (!call.is_real(token)) return;
+    gate.choose(gate_token(call, token));
+    if (!call.has_nan_logit(token)) return;
+    for (std::int32_t j = 0; j < call.k(); ++j) {
+      if (call.choices.ids(token, j) != no_expert) call.choices.weights(token, j) = float_nan;
+    }
   }
 };
 
@@ -91,7 +96,10 @@ struct differentiate_custom {
   gradient_call call;
 
   HMOE_HOST_DEVICE void operator()(std::int64_t token) const {
-    if (call.is_real(token)) gate.backward(gradient_token(call, token));
+    if (!call.is_real(token)) return;
+    gate.backward(gradient_token(call, token));
+    if (!call.has_nan_logit(token)) return;
+    for (std::int32_t e = 0; e < call.experts; ++e) call.logits_gradient.write(token, e, float_nan);
   }
 };
 

@@ -37,24 +37,30 @@ struct balance_rule {
   losses::balance loss;
   const float* slopes = nullptr;
 
+  std::int64_t fingerprint(const gate_call& call) const {
+    return fingerprint_of(loss.formula, loss.score == score_function::sigmoid, picks(call));
+  }
+  HMOE_HOST_DEVICE std::int32_t picks(const gate_call& call) const {
+    return loss.formula == balance_formula::first_choice ? 1 : call.k();
+  }
+
   template <class Token, class Row>
   HMOE_DETAIL_LANES auto probabilities(Token& token, const Row& logits) const {
-    return normalized(token, loss.score == score_function::sigmoid ? sigmoids(token, logits)
+    return normalized(token, loss.score == score_function::sigmoid ? sigmoid_numerators(token, logits)
                                                                    : softmax_numerators(token, logits));
   }
 
   template <class Token>
   HMOE_DETAIL_LANES void tally(Token& token, const gate_call& call) const {
-    const auto logits = token.load(call.logits);
+    const auto logits = token.load_logits(call.logits);
     tally_shares(token, 0, probabilities(token, logits));
-    const std::int32_t picks = loss.formula == balance_formula::first_choice ? 1 : call.k();
-    const auto ids = largest(token, logits, picks);
-    for (std::int32_t j = 0; j < picks; ++j) token.tally_one(call.experts + token.at(ids, j), 1);
+    const auto ids = largest(token, logits, picks(call));
+    for (std::int32_t j = 0; j < ids.size; ++j) token.tally_one(call.experts + token.at(ids, j), 1);
   }
 
   template <class Token>
   HMOE_DETAIL_LANES auto loss_gradient(Token& token, const gate_call& call) const {
-    const auto logits = token.load(call.logits);
+    const auto logits = token.load_logits(call.logits);
     const auto of_logs = through_softmax(token, probabilities(token, logits), token.load_experts(slopes));
     return loss.score == score_function::sigmoid ? through_log_sigmoid(token, logits, of_logs) : of_logs;
   }
@@ -82,14 +88,16 @@ struct write_balance_loss {
     for (std::int32_t e = 0; e < slopes.experts; ++e) {
       sum = multiply_add(share_total(counters[e]), static_cast<double>(counters[slopes.experts + e]), sum);
     }
-    *loss = static_cast<float>(sum * slopes.scale());
+    *loss = slopes.totals.result(sum * slopes.scale());
   }
 };
 
 struct write_balance_slopes {
   balance_slopes slopes;
   float* values;
-  HMOE_HOST_DEVICE void operator()(std::int64_t e) const { values[e] = static_cast<float>(slopes(e)); }
+  HMOE_HOST_DEVICE void operator()(std::int64_t e) const {
+    values[e] = slopes.totals.check.failed() ? +float_nan : static_cast<float>(slopes(e));
+  }
 };
 
 template <class Scope>
@@ -121,7 +129,9 @@ void differentiate_loss(Scope& scope, const losses::balance& loss, const loss_gr
 struct z_rule {
   loss_totals totals{};
 
-  /// 0 for a token with no mass, all of whose logits are NaN or minus infinity.
+  static std::int64_t fingerprint(const gate_call& call) { return fingerprint_of(call.experts); }
+
+  /// 0 for a token with no mass, all of whose logits are minus infinity.
   template <class Token, class Row>
   HMOE_DETAIL_LANES static float log_sum_exp(Token& token, const Row& logits) {
     const float peak = peak_of(token, logits);
@@ -131,20 +141,22 @@ struct z_rule {
 
   template <class Token>
   HMOE_DETAIL_LANES void tally(Token& token, const gate_call& call) const {
-    const float value = log_sum_exp(token, token.load(call.logits));
+    const float value = log_sum_exp(token, token.load_logits(call.logits));
     tally_exactly(token, 0, times(value, value));
   }
 
   template <class Token>
   HMOE_DETAIL_LANES auto loss_gradient(Token& token, const gate_call& call) const {
-    const auto logits = token.load(call.logits);
+    if (totals.check.failed()) return token.per_expert(+float_nan);
+    const auto logits = token.load_logits(call.logits);
     return scaled(token, softmax(token, logits),
-                  times(log_sum_exp(token, logits), 2.0F / static_cast<float>(totals.tokens())));
+                  times(log_sum_exp(token, logits), quotient(2.0F, static_cast<float>(totals.tokens()))));
   }
 };
 
 /// Counts the real tokens, and reads no logit.
 struct no_tally {
+  static std::int64_t fingerprint(const gate_call& call) { return fingerprint_of(call.experts); }
   template <class Token>
   HMOE_DETAIL_LANES void tally(Token& /*token*/, const gate_call& /*call*/) const {}
 };
@@ -165,11 +177,11 @@ void differentiate_loss(Scope& scope, const losses::z& /*loss*/, const loss_grad
 }  // namespace detail
 
 /// Writes one of `hmoe::losses`, with no coefficient, to `*result` in the executor's memory. `choices` gives
-/// k and the live tokens; its ids and weights are not read. Does not wait for a GPU, and allocates only
-/// scratch space on first use.
+/// k and the live tokens; its ids and weights are not read. A NaN logit of a real token makes the loss NaN.
+/// Does not wait for a GPU, and allocates only scratch space on first use.
 ///
 /// With a communicator it is collective, and every rank gets the bits that one rank holding all the tokens
-/// would.
+/// would. Ranks that give different options all throw on the host, and get NaN on a GPU.
 template <routing_scope Scope, class Loss, element T>
 void compute_loss(Scope&& scope, const Loss& loss, matrix_view<T> logits, const routing& choices,
                   float* result, const route_options& options = {}) {

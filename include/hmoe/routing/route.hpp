@@ -10,8 +10,8 @@
 namespace hmoe {
 
 /// Chooses experts and weights from `[tokens, experts]` logits; k is the number of columns of `choices.ids`.
-/// Padding gets `no_expert` and weight 0. Does not wait for a GPU, and allocates only scratch space on first
-/// use.
+/// Padding gets `no_expert` and weight 0. A NaN logit ranks last, and makes the weights of its token's
+/// choices NaN. Does not wait for a GPU, and allocates only scratch space on a thread's first use.
 ///
 /// With a communicator as `scope`, the balanced, expert-choice and SWIPE gates are collective and look at
 /// every rank's tokens. The other gates never communicate.
@@ -24,9 +24,12 @@ void route(Scope&& scope, const Gate& gate, matrix_view<T> logits, const routing
 }
 
 /// Overwrites `logits_gradient`, given the `[tokens, k]` gradient of the weights that `route` wrote. The
-/// choice of experts is held constant, and dropped choices pass no gradient. Give it the gate, logits and
-/// options that `route` had. The ids may have been through `apply_capacity`, except those of the SWIPE and
-/// topology-aware gates. Never collective; waits and allocates as `route` does.
+/// choice of experts is held constant, and dropped choices pass no gradient; a real token with a NaN logit
+/// gets a row of NaN. Give it the gate, logits and options that `route` had. Never collective; waits and
+/// allocates as `route` does.
+///
+/// The ids may have been through `apply_capacity`, except those of the SWIPE and topology-aware gates. If a
+/// token of theirs has lost some of its choices, the host refuses the call, and a GPU gives it a row of NaN.
 template <routing_scope Scope, class Gate, element T, element G>
 void route_backward(Scope&& scope, const Gate& gate, matrix_view<T> logits, const routing& choices,
                     matrix_view<const float> weights_gradient, matrix_view<G> logits_gradient,

@@ -28,6 +28,14 @@ class warp_token {
     if (matrix.type == element_type::f16) return filled_from(row, matrix.row<const float16>(index_));
     return filled_from(row, matrix.row<const bfloat16>(index_));
   }
+  __device__ auto load_logits(const any_matrix& matrix) {
+    const auto row = load(matrix);
+    bool found = false;
+    for_slots(row, [&](int slot, int e) { found |= e < row.size && !is_number(cell(row, slot)); });
+    saw_nan_ |= __any_sync(whole_warp, found) != 0;
+    return row;
+  }
+  __device__ bool saw_nan() const { return saw_nan_; }
   template <class Row>
   __device__ void store(const any_matrix& matrix, const Row& row) const {
     for_slots(row, [&](int slot, int e) {
@@ -157,7 +165,7 @@ class warp_token {
   __device__ auto spread(const Row& groups, std::int32_t width) {
     const auto value_at = rows_.share(groups);
     // A float product is exact enough for 2^20 experts, and far cheaper than an integer division.
-    const float per_width = 1.0F / to_float(width);
+    const float per_width = quotient(1.0F, to_float(width));
     return filled(rows_.template wide<typename Row::value_type>(work_.experts), [&](int, int e) {
       return value_at(smaller(truncate_to_int((to_float(e) + 0.5F) * per_width), groups.size - 1));
     });
@@ -212,6 +220,7 @@ class warp_token {
   token_work work_;
   std::int64_t index_;
   Rows rows_;
+  bool saw_nan_ = false;
 };
 
 template <int Slots, class Body>

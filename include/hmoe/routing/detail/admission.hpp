@@ -7,6 +7,7 @@
 
 #include <cstdint>
 
+#include <hmoe/routing/detail/exchange_check.hpp>
 #include <hmoe/routing/detail/lanes.hpp>
 #include <hmoe/routing/scope.hpp>
 
@@ -31,6 +32,7 @@ struct bin_bar {
 struct quota {
   std::int64_t value = 0;
   const std::int64_t* stored = nullptr;
+  exchange_check check{};
 
   HMOE_HOST_DEVICE std::int64_t get() const { return stored == nullptr ? value : *stored; }
 };
@@ -96,6 +98,7 @@ struct admission {
   Items items;
   const bin_bar* bars;
   const std::int32_t* tie_ordinals;
+  exchange_check check;
 
   /// For an item that has a bin.
   HMOE_HOST_DEVICE bool admits(std::int64_t i) const {
@@ -125,9 +128,11 @@ admission<Items> admit_best(Scope& scope, scratch_frame& frame, const Items& ite
   const auto ties = frame.take<std::int32_t>(bins);
   run(backend, rank_keys(items.size(), bins, bin_if_on_bar<Items>{items, bars}, ordinals, ties.data));
   if constexpr (is_collective<Scope>) {
-    run(backend, each(bins, yield_to_earlier_ranks{bars, gather_ranks(scope, frame, ties), scope.rank()}));
+    const matrix_view<std::int32_t> all_ties = gather_ranks(scope, frame, ties);
+    room.check.last_gathered = all_ties.data;
+    run(backend, each(bins, yield_to_earlier_ranks{bars, all_ties, scope.rank()}));
   }
-  return {items, bars, ordinals};
+  return {items, bars, ordinals, room.check};
 }
 
 }  // namespace hmoe::detail

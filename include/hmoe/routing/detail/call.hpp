@@ -23,6 +23,12 @@ void check_optional(Backend& backend, const char* name, vector_view<T> view, std
   if (view.data != nullptr || view.size != 0) check_view(backend, name, view, size);
 }
 
+inline void require_ieee_math() {
+  require(compiled_with_ieee_math(),
+          "this program was compiled with a fast-math flag, under which routing gives wrong results; add "
+          "-fno-fast-math for the files that include hmoe.");
+}
+
 inline void require_finite(const char* name, double value) {
   require(std::isfinite(value), name, " is ", value, "; it must be finite.");
 }
@@ -68,6 +74,12 @@ struct gate_call {
   HMOE_HOST_DEVICE bool is_real(std::int64_t token) const {
     return is_live(choices, token) && (options.mask.data == nullptr || options.mask[token] != 0);
   }
+  /// For steps that give a token one thread. Those of `for_each_token` ask the token.
+  HMOE_HOST_DEVICE bool has_nan_logit(std::int64_t token) const {
+    bool found = false;
+    for (std::int32_t e = 0; e < experts; ++e) found |= !is_number(logits.read(token, e));
+    return found;
+  }
   HMOE_HOST_DEVICE token_draws draws(std::int64_t token) const {
     const std::uint64_t step = options.step + (options.step_offset == nullptr ? 0 : *options.step_offset);
     return {options.seed, step, static_cast<std::uint64_t>(options.first_token) + token};
@@ -80,10 +92,16 @@ struct gate_call {
             .longest_short_row = larger(k(), static_cast<std::int32_t>(longest))};
   }
 
+  /// A token with a NaN logit gets NaN weights, so that a diverged router shows.
   template <class Token, class Ids, class Weights>
   HMOE_DETAIL_LANES void write(Token& token, const Ids& ids, const Weights& weights) const {
     token.store_choices(choices.ids.row(token.index()), ids);
-    token.store_choices(choices.weights.row(token.index()), weights);
+    float* const to = choices.weights.row(token.index());
+    if (token.saw_nan()) {
+      token.store_choices(to, token.map([](auto id) { return where(id < 0, 0.0F, +float_nan); }, ids));
+    } else {
+      token.store_choices(to, weights);
+    }
   }
   HMOE_HOST_DEVICE void write(std::int64_t token, std::int64_t choice, std::int32_t id, float weight) const {
     choices.ids(token, choice) = id;
@@ -103,6 +121,7 @@ inline constexpr bool reads_logits = true;
 template <class Backend, element T>
 gate_call checked_call(Backend& backend, matrix_view<T> logits, const routing& choices,
                        const route_options& options, bool with_logits = true) {
+  require_ieee_math();
   require_in_range("experts (the columns of logits)", logits.columns, 1, limits::experts);
   check_choices(backend, choices);
   require(logits.rows == choices.ids.rows, "logits has ", logits.rows, " rows, but routing.ids has ",

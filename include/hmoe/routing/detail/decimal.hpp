@@ -73,16 +73,22 @@ struct store_capacity {
   HMOE_HOST_DEVICE void operator()(std::int64_t /*only*/) const { *items = formula(*items); }
 };
 
-/// The formula's value for the items of all ranks.
+/// The formula's value for the items of all ranks. They must agree on the formula and on `other_options`, a
+/// fingerprint; `names` says what those are.
 template <class Scope>
 quota shared_quota([[maybe_unused]] Scope& scope, [[maybe_unused]] scratch_frame& frame,
-                   const capacity_formula& formula, std::int64_t own_items) {
+                   const capacity_formula& formula, std::int64_t own_items,
+                   [[maybe_unused]] const char* names, [[maybe_unused]] std::int64_t other_options = 0) {
   if constexpr (is_collective<Scope>) {
-    const auto items = frame.take<std::int64_t>(1);
+    const auto items = frame.take<std::int64_t>(2);
     run(backend_in(scope), each(1, fill_with<std::int64_t>{items.data, own_items}));
-    sum_over_ranks(scope, items);
+    const exchange_check check =
+        sum_with_same_options(scope, items,
+                              fingerprint_of(formula.factor.digits, formula.factor.places, formula.minimum,
+                                             formula.experts, other_options),
+                              names);
     run(backend_in(scope), each(1, store_capacity{formula, items.data}));
-    return {.stored = items.data};
+    return {.stored = items.data, .check = check};
   } else {
     return {.value = formula(own_items)};
   }

@@ -1,13 +1,14 @@
 // Arithmetic that gives the same bits on a float, on a pack of eight and on a GPU lane.
 //
 // Compilers fuse a product into a later sum as they please, so gates never write `a * b` on floats: they call
-// `times` or `fused`.
+// `times` or `fused`. Nor do they write `a / b`, which nvcc's --use_fast_math approximates, but `quotient`.
 #pragma once
 
 #include <cstdint>
 #include <limits>
 
 #include <hmoe/core/config.hpp>
+#include <hmoe/core/ieee_math.hpp>
 
 /// Marks code that is generic over lanes. It is inlined so that it takes on its caller's instruction set.
 #define HMOE_DETAIL_LANES __attribute__((always_inline)) HMOE_HOST_DEVICE inline
@@ -15,6 +16,7 @@
 namespace hmoe::detail {
 
 inline constexpr float float_infinity = std::numeric_limits<float>::infinity();
+inline constexpr float float_nan = std::numeric_limits<float>::quiet_NaN();
 inline constexpr float float_lowest = std::numeric_limits<float>::lowest();
 
 // The operations on one lane. host/pack.hpp overloads them for eight.
@@ -23,6 +25,14 @@ HMOE_DETAIL_LANES float fused(float a, float b, float c) {
   return __fmaf_rn(a, b, c);
 #else
   return __builtin_fmaf(a, b, c);
+#endif
+}
+
+HMOE_DETAIL_LANES float quotient(float a, float b) {
+#ifdef __CUDA_ARCH__
+  return __fdiv_rn(a, b);
+#else
+  return a / b;
 #endif
 }
 

@@ -34,7 +34,7 @@ HMOE_DETAIL_LANES F minus_log(const F& x) {
   const auto bits = lane_bits<std::int32_t>(x);
   const auto power = (bits - root_half_bits) >> float_mantissa_bits;
   const F near_one = lane_bits<float>(bits - (power << float_mantissa_bits));
-  const F s = (1.0F - near_one) / (near_one + 1.0F);
+  const F s = quotient(1.0F - near_one, near_one + 1.0F);
   // The series of 2 atanh(s), which is log((1 + s) / (1 - s)), for |s| below 0.18.
   return fused(s, polynomial(times(s, s), 2.0F, 2.0F / 3, 2.0F / 5, 2.0F / 7), times(to_float(power), -ln_2));
 }
@@ -52,10 +52,13 @@ HMOE_DETAIL_LANES F decay(const F& x) {
   return exp_nonpositive(minus_magnitude(x));
 }
 
+/// Below this logit 1 + e^x rounds to 1, so the sigmoid is e^x.
+inline constexpr float exponential_sigmoid_below = -17;
+
 /// 0 for NaN.
 template <class F>
 HMOE_DETAIL_LANES F sigmoid(const F& x, const F& decayed) {
-  return where(x >= 0.0F, 1.0F, decayed) / (decayed + 1.0F);
+  return quotient(where(x >= 0.0F, 1.0F, decayed), decayed + 1.0F);
 }
 template <class F>
 HMOE_DETAIL_LANES F sigmoid(const F& x) {
@@ -65,7 +68,7 @@ HMOE_DETAIL_LANES F sigmoid(const F& x) {
 /// log(1 + e^x); 0 for NaN.
 template <class F>
 HMOE_DETAIL_LANES F softplus(const F& x, const F& decayed) {
-  const F s = decayed / (decayed + 2.0F);
+  const F s = quotient(decayed, decayed + 2.0F);
   // The series of 2 atanh(s) again, now for s up to 1/3.
   return fused(s, polynomial(times(s, s), 2.0F, 2.0F / 3, 2.0F / 5, 2.0F / 7, 2.0F / 9, 2.0F / 11),
                larger(F(0.0F), x));
@@ -81,7 +84,7 @@ HMOE_DETAIL_LANES F normal_density(const F& x) {
 /// The standard normal distribution function, within 1e-7 (Abramowitz and Stegun, 26.2.17); 0 for NaN.
 template <class F>
 HMOE_DETAIL_LANES F normal_below(const F& x) {
-  const F t = 1.0F / fused(minus_magnitude(x), -0.2316419F, 1.0F);
+  const F t = quotient(1.0F, fused(minus_magnitude(x), -0.2316419F, 1.0F));
   const F tail = times(normal_density(x), polynomial(t, 0.0F, 0.319381530F, -0.356563782F, 1.781477937F,
                                                      -1.821255978F, 1.330274429F));
   return where(x >= 0.0F, 1.0F - tail, where(x < 0.0F, tail, 0.0F));

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include <hmoe/routing/detail/call.hpp>
+#include <hmoe/routing/detail/exchange_check.hpp>
 #include <hmoe/routing/detail/math.hpp>
 #include <hmoe/routing/scope.hpp>
 
@@ -37,7 +38,7 @@ HMOE_DETAIL_LANES float sum_of_products(Token& token, const Row& a, const Row& b
 template <class Token, class Row>
 HMOE_DETAIL_LANES auto normalized(Token& token, const Row& values) {
   const float divisor = divisor_for(token.sum(unchanged{}, values));
-  return token.map([divisor](auto value) { return value / divisor; }, values);
+  return token.map([divisor](auto value) { return quotient(value, divisor); }, values);
 }
 
 /// The peak is finite for a row of minus infinity, which therefore has no mass.
@@ -47,8 +48,20 @@ HMOE_DETAIL_LANES float peak_of(Token& token, const Row& logits) {
 }
 
 template <class Token, class Row>
+HMOE_DETAIL_LANES auto exps_below(Token& token, const Row& logits, float peak) {
+  return token.map([peak](auto z) { return exp_below(z, peak); }, logits);
+}
+
+template <class Token, class Row>
 HMOE_DETAIL_LANES auto softmax_numerators(Token& token, const Row& logits) {
-  return token.map([peak = peak_of(token, logits)](auto z) { return exp_below(z, peak); }, logits);
+  return exps_below(token, logits, peak_of(token, logits));
+}
+
+/// The sigmoids times a common factor, which keeps them from underflowing together.
+template <class Token, class Row>
+HMOE_DETAIL_LANES auto sigmoid_numerators(Token& token, const Row& logits) {
+  const float peak = peak_of(token, logits);
+  return peak < exponential_sigmoid_below ? exps_below(token, logits, peak) : sigmoids(token, logits);
 }
 
 template <class Token, class Row>
@@ -61,7 +74,7 @@ template <class Token, class Row, class Picked>
 HMOE_DETAIL_LANES auto softmax_at(Token& token, const Row& logits, const Picked& picked) {
   const float peak = peak_of(token, logits);
   const float divisor = divisor_for(token.sum([peak](auto z) { return exp_below(z, peak); }, logits));
-  return token.map([=](auto z) { return exp_below(z, peak) / divisor; }, picked);
+  return token.map([=](auto z) { return quotient(exp_below(z, peak), divisor); }, picked);
 }
 
 /// From the gradient of a softmax `p` to that of its logits.
@@ -84,13 +97,20 @@ HMOE_DETAIL_LANES auto largest(Token& token, const Row& values, std::int32_t cou
   return token.top(keys_of(token, values), count);
 }
 
-/// Writes the choices whose weight is above `floor`, and drops the others.
+/// Writes the first `always` choices and those whose weight is above `floor`, and drops the others.
 template <class Token, class Ids, class Weights>
 HMOE_DETAIL_LANES void write_above(Token& token, const gate_call& call, const Ids& ids,
-                                   const Weights& weights, float floor) {
-  call.write(token,
-             token.map([floor](auto id, auto w) { return where(w > floor, id, +no_expert); }, ids, weights),
-             token.map([floor](auto w) { return where(w > floor, w, 0.0F); }, weights));
+                                   const Weights& weights, float floor, std::int32_t always = 0) {
+  const auto kept = token.map_at(
+      [=](auto j, auto id, auto w) { return where(j < always, id, where(w > floor, id, +no_expert)); }, ids,
+      weights);
+  call.write(token, kept, token.map([floor](auto w) { return where(w > floor, w, 0.0F); }, weights));
+}
+
+/// A gradient as it is stored: all NaN for a token with a NaN logit.
+template <class Token, class Row>
+HMOE_DETAIL_LANES Row showing_nan(Token& token, const Row& gradient) {
+  return token.saw_nan() ? token.per_expert(+float_nan) : gradient;
 }
 
 /// How the chosen experts' logits become weights.
@@ -106,10 +126,12 @@ struct score_weights {
   template <class Token, class Row, class Ids>
   HMOE_DETAIL_LANES auto weights(Token& token, const Row& logits, const Ids& ids) const {
     const auto picked = token.lookup(logits, ids);
-    if (score == score_function::softmax_of_top_k) return softmax(token, picked);
-    const auto scores =
-        score == score_function::sigmoid ? sigmoids(token, picked) : softmax_at(token, logits, picked);
-    return renormalize ? normalized(token, scores) : scores;
+    if (score == score_function::sigmoid)
+      return renormalize ? normalized(token, sigmoid_numerators(token, picked)) : sigmoids(token, picked);
+    if (!couples_choices()) return softmax_at(token, logits, picked);
+    // Renormalising cancels the sum over all experts, unless a logit of plus infinity leaves others no mass.
+    const bool infinite = score == score_function::softmax && peak_of(token, logits) == float_infinity;
+    return normalized(token, exps_below(token, picked, infinite ? +float_infinity : peak_of(token, picked)));
   }
 
   /// From the weights' gradient to the logits'.
@@ -176,15 +198,17 @@ struct differentiate_tokens {
       return where(id < 0, 0.0F, where(id < experts, value, 0.0F));
     };
     const float kept = token.sum([if_kept](auto id) { return if_kept(id, 1.0F); }, ids);
-    if (kept == 0.0F || !call.is_real(token.index())) {
-      token.store(call.logits_gradient, token.per_expert(0.0F));
+    const bool real = call.is_real(token.index());
+    if (kept == 0.0F || !real) {
+      if (real) token.load_logits(call.logits);
+      token.store(call.logits_gradient, showing_nan(token, token.per_expert(0.0F)));
       if constexpr (requires { rule.no_gradient(token); }) rule.no_gradient(token);
       return;
     }
     const auto gradient =
         token.map(if_kept, ids, token.load_choices(call.weights_gradient.row(token.index())));
     const kept_choices<decltype(ids), decltype(gradient)> choices{ids, gradient, kept == to_float(call.k())};
-    token.store(call.logits_gradient, rule.gradient(token, call, choices));
+    token.store(call.logits_gradient, showing_nan(token, rule.gradient(token, call, choices)));
   }
 };
 
@@ -202,17 +226,35 @@ void differentiate_with(Backend& backend, const Rule& rule, const gradient_call&
 /// The rule for ids that are already chosen, by whatever means.
 struct weigh_given_ids {
   score_weights weigh;
+  exchange_check check{};
 
   template <class Token>
   HMOE_DETAIL_LANES void choose(Token& token, const gate_call& call) const {
     const auto ids = token.load_choices(call.choices.ids.row(token.index()));
-    call.write(token, ids, weigh.weights(token, token.load(call.logits), ids));
+    const auto weights = weigh.weights(token, token.load_logits(call.logits), ids);
+    call.write(token, ids, check.failed() ? token.per_choice(+float_nan) : weights);
   }
   template <class Token, class Kept>
   HMOE_DETAIL_LANES auto gradient(Token& token, const gate_call& call, const Kept& kept) const {
-    return weigh.gradient(token, token.load(call.logits), kept.ids, kept.gradient);
+    // A dropped choice shaped the other weights, and its id cannot be found again.
+    if (weigh.couples_choices() && !kept.complete) return token.per_expert(+float_nan);
+    return weigh.gradient(token, token.load_logits(call.logits), kept.ids, kept.gradient);
   }
 };
+
+/// The backward pass of a gate whose weights are the softmax over choices that depend on other tokens.
+template <class Backend>
+void differentiate_final_choices(Backend& backend, const char* gate, const gradient_call& call) {
+  for (std::int64_t token = 0; backend.is_host && token < call.tokens(); ++token) {
+    std::int32_t dropped = 0;
+    for (std::int32_t j = 0; j < call.k(); ++j) dropped += call.choices.ids(token, j) < 0 ? 1 : 0;
+    require(
+        dropped == 0 || dropped == call.k() || !call.is_real(token), "token ", token,
+        " has lost a choice, but the ", gate,
+        " gate's gradient needs them all; give route_backward a copy of the ids from before apply_capacity.");
+  }
+  differentiate_with(backend, weigh_given_ids{by_softmax_of_picks()}, call);
+}
 
 struct zero_gradient {
   gradient_call call;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include <hmoe/routing/detail/exchange_check.hpp>
 #include <hmoe/routing/detail/parts.hpp>
 
 namespace hmoe::detail {
@@ -53,7 +54,14 @@ HMOE_HOST_DEVICE inline double multiply_add(double a, double b, double c) { retu
 struct loss_totals {
   const std::int64_t* counters;
   const std::int64_t* real_tokens;
+  const std::int64_t* nan_tokens;
+  exchange_check check;
 
+  /// `value`, or NaN if a token had a NaN logit, which the integer counters cannot hold, or if the
+  /// ranks' sums are unsound.
+  HMOE_HOST_DEVICE float result(double value) const {
+    return *nan_tokens == 0 && !check.failed() ? static_cast<float>(value) : +float_nan;
+  }
   /// What to divide by for a mean over tokens.
   HMOE_HOST_DEVICE double tokens() const {
     return static_cast<double>(larger<std::int64_t>(*real_tokens, 1));
@@ -65,29 +73,32 @@ struct tally_tokens {
   static constexpr bool is_latency_critical = false;
   Rule rule;
   gate_call call;
-  std::int64_t token_counter;
+  std::int64_t token_counter;  ///< The next counts those with a NaN logit.
 
   template <class Token>
   HMOE_DETAIL_LANES void operator()(Token& token) const {
     if (!call.is_real(token.index())) return;
     token.tally_one(token_counter, 1);
     rule.tally(token, call);
+    if (token.saw_nan()) token.tally_one(token_counter + 1, 1);
   }
 };
 
-/// Calls `rule.tally(token, call)`, which adds to `counters` counters, on real tokens.
+/// Calls `rule.tally(token, call)`, which adds to `counters` counters, on real tokens. After those come the
+/// counts of real and NaN tokens, and `rule.fingerprint(call)`, of the options that ranks must agree on.
 template <class Scope, class Rule>
 loss_totals tally_with(Scope& scope, scratch_frame& frame, const Rule& rule, const gate_call& call,
                        std::int64_t counters, std::int64_t longest_short_row = 0) {
   auto& backend = backend_in(scope);
   token_work work = call.work(longest_short_row);
-  work.tallies = frame.take_matrix<std::int64_t>(tally_stripes(backend), counters + 1);
+  work.tallies = frame.take_matrix<std::int64_t>(tally_stripes(backend), counters + 3);
   clear(backend, vector_view{work.tallies.data, work.tallies.rows * work.tallies.columns});
   for_each_token(backend, work, tally_tokens<Rule>{rule, call, counters});
   const vector_view<std::int64_t> totals{work.tallies.data, work.tallies.columns};
   run(backend, each(totals.size, sum_columns<std::int64_t>{work.tallies, totals.data}));
-  sum_over_ranks(scope, totals);
-  return {totals.data, totals.data + counters};
+  const exchange_check check =
+      sum_with_same_options(scope, totals, rule.fingerprint(call), "the loss, its options or k");
+  return {totals.data, totals.data + counters, totals.data + counters + 1, check};
 }
 
 /// Writes the total of an exact tally, or its mean over tokens.
@@ -97,7 +108,7 @@ struct write_exact_total {
   float* loss;
 
   HMOE_HOST_DEVICE void operator()(std::int64_t /*only*/) const {
-    *loss = static_cast<float>(exact_total(totals.counters) / (mean ? totals.tokens() : 1));
+    *loss = totals.result(exact_total(totals.counters) / (mean ? totals.tokens() : 1));
   }
 };
 
@@ -120,8 +131,9 @@ struct add_loss_gradient {
 
   template <class Token>
   HMOE_DETAIL_LANES void operator()(Token& token) const {
-    if (call.is_real(token.index()))
-      add_to(token, call.logits_gradient, rule.loss_gradient(token, call), call.coefficient);
+    if (!call.is_real(token.index())) return;
+    add_to(token, call.logits_gradient, showing_nan(token, rule.loss_gradient(token, call)),
+           call.coefficient);
   }
 };
 

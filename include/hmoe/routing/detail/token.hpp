@@ -5,13 +5,13 @@
 // an element per expert, a short one per choice or group. Functions passed in are generic over lanes.
 //
 //   load(matrix), store(matrix, wide)           this token's row of a matrix
+//   load_logits(matrix), saw_nan()              as `load`, and whether a row so loaded has held a NaN
 //   load_experts(pointer), per_expert(value)    a wide row
 //   load_choices(pointer), per_choice(value)    a short row of k; store_choices(pointer, short) writes one
 //   map(f, rows...), map_at(f, rows...)         f(values...), or f(position, values...)
 //   sum(f, rows...), max(row, floor)            one number; max passes over NaN
 //   top(keys, n)                                the positions of the n largest, best first and the lowest on
-//   a
-//                                               tie; at least n keys must be above `excluded_key`
+//                                               a tie; at least n keys must be above `excluded_key`
 //   at(short, j), lookup(row, positions)        elements; a position out of range gives the last
 //   scatter(positions, values)                  a wide row of sums; a position out of range adds nothing
 //   group_best(keys, width), group_sum(wide, width), spread(short, width)

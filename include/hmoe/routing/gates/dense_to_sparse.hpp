@@ -10,7 +10,8 @@ namespace hmoe {
 namespace gates {
 
 /// Weights are the softmax of `(logits + Gumbel noise) / temperature`, with noise only in training. A token
-/// keeps the experts whose weight is above `threshold`, at most k.
+/// keeps the experts whose weight is above `threshold`, at most k. One with a NaN logit always keeps its
+/// best, whose weight shows the NaN.
 struct dense_to_sparse {
   float temperature = 1;
   float threshold = 0.001F;
@@ -26,7 +27,7 @@ struct dense_to_sparse_rule {
 
   template <class Token>
   HMOE_DETAIL_LANES auto tempered(Token& token, const gate_call& call) const {
-    const auto logits = token.load(call.logits);
+    const auto logits = token.load_logits(call.logits);
     if (!call.options.training) return scaled(token, logits, sharpness);
     // `token_draws::gumbel`, in passes short enough for a CPU to overlap.
     const auto uniforms = token.map_at(
@@ -40,7 +41,8 @@ struct dense_to_sparse_rule {
   HMOE_DETAIL_LANES void choose(Token& token, const gate_call& call) const {
     const auto logits = tempered(token, call);
     const auto ids = largest(token, logits, call.k());
-    write_above(token, call, ids, by_probability().weights(token, logits, ids), threshold);
+    const auto weights = by_probability().weights(token, logits, ids);
+    write_above(token, call, ids, weights, threshold, token.saw_nan() ? 1 : 0);
   }
 
   template <class Token, class Kept>

@@ -60,12 +60,15 @@ struct strike_refused_offers {
 
 struct list_takers_rule {
   any_matrix probabilities;
+  exchange_check check;
 
   template <class Token>
   HMOE_DETAIL_LANES void choose(Token& token, const gate_call& call) const {
+    token.load_logits(call.logits);  // only so that a NaN reaches the weights
     const auto taken = token.load(probabilities);
     const auto ids = largest(token, taken, call.k());
     write_above(token, call, ids, token.lookup(taken, ids), +not_taken);
+    if (check.failed()) call.write(token, ids, token.per_choice(+float_nan));
   }
 };
 
@@ -82,10 +85,11 @@ void route_gate(Scope& scope, const gates::expert_choice& gate, const gate_call&
   const token_offers offers{frame.take<float>(call.tokens() * call.experts), call.experts};
   const any_matrix probabilities{offers.probabilities.data, call.experts};
   for_each_token(backend, call.work(), write_probabilities{call, probabilities});
-  const quota room = shared_quota(scope, frame, formula, call.tokens());
-  run(backend, each(offers.size(), strike_refused_offers{admit_best(scope, frame, offers, call.experts,
-                                                                    float_priority_bits, room)}));
-  choose_with(scope, list_takers_rule{probabilities}, call);
+  const quota room =
+      shared_quota(scope, frame, formula, call.tokens(), "the expert-choice gate's factor or experts");
+  const auto verdict = admit_best(scope, frame, offers, call.experts, float_priority_bits, room);
+  run(backend, each(offers.size(), strike_refused_offers{verdict}));
+  choose_with(scope, list_takers_rule{probabilities, verdict.check}, call);
 }
 
 template <class Backend>

@@ -19,7 +19,7 @@ namespace detail {
 struct gshard_rule {
   template <class Token>
   HMOE_DETAIL_LANES void choose(Token& token, const gate_call& call) const {
-    const auto logits = token.load(call.logits);
+    const auto logits = token.load_logits(call.logits);
     const auto ids = largest(token, logits, 2);
     const auto weights = by_softmax_of_picks().weights(token, logits, ids);
     const bool drops =

@@ -22,7 +22,7 @@ struct k_top_1_rule {
 
   template <class Token>
   HMOE_DETAIL_LANES void choose(Token& token, const gate_call& call) const {
-    const auto logits = token.load(call.logits);
+    const auto logits = token.load_logits(call.logits);
     const auto keys = keys_of(token, logits);
     const auto peaks = token.group_best(keys, width).first;
     // Negated, the lowest id that reaches its run's peak is the largest.
@@ -37,7 +37,7 @@ struct k_top_1_rule {
 
   template <class Token, class Kept>
   HMOE_DETAIL_LANES auto gradient(Token& token, const gate_call& call, const Kept& kept) const {
-    const auto logits = token.load(call.logits);
+    const auto logits = token.load_logits(call.logits);
     const auto mass = numerators(token, logits, token.group_best(keys_of(token, logits), width).first);
     const auto p = shares(token, mass, token.spread(token.group_sum(mass, width), width));
     const auto direct =
@@ -57,7 +57,8 @@ struct k_top_1_rule {
   /// A run's total is at least 1, or else 0 with all its parts.
   template <class Token, class Row>
   HMOE_DETAIL_LANES static auto shares(Token& token, const Row& parts, const Row& totals) {
-    return token.map([](auto part, auto total) { return part / larger(total, 1.0F); }, parts, totals);
+    return token.map([](auto part, auto total) { return quotient(part, larger(total, 1.0F)); }, parts,
+                     totals);
   }
 };
 

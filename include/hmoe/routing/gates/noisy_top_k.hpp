@@ -10,7 +10,8 @@ namespace hmoe {
 namespace gates {
 
 /// The top k of `logits + spread * N(0, 1)`, weighted by their softmax, where `spread` is
-/// `softplus(noise_logits) + 0.01`. Evaluation adds no noise, and needs no noise logits.
+/// `softplus(noise_logits) + 0.01`. Evaluation adds no noise, and needs no noise logits. In training, a NaN
+/// among them counts as a NaN logit.
 struct noisy_top_k {
   matrix_view<const float> noise_logits{};  ///< `[tokens, experts]`.
   /// Optional, `[tokens, experts]`: the noise logits' gradient, written or added to like the logits'.
@@ -28,14 +29,14 @@ struct noisy_rule {
   template <class Token>
   HMOE_DETAIL_LANES auto spreads(Token& token) const {
     constexpr float least_spread = 0.01F;
-    const auto raw = token.load(noise_logits);
+    const auto raw = token.load_logits(noise_logits);
     return token.map([](auto x, auto decayed) { return softplus(x, decayed) + least_spread; }, raw,
                      decays(token, raw));
   }
 
   template <class Token>
   HMOE_DETAIL_LANES auto noisy(Token& token, const gate_call& call) const {
-    const auto logits = token.load(call.logits);
+    const auto logits = token.load_logits(call.logits);
     if (!call.options.training) return logits;
     const auto uniforms = token.map_at(
         [draws = call.draws(token.index())](auto e, auto /*z*/) { return draws.symmetric(e); }, logits);
@@ -49,11 +50,11 @@ struct noisy_rule {
   template <class Token, class Row>
   HMOE_DETAIL_LANES auto to_noise_logits(Token& token, const gate_call& call, const Row& of_noisy,
                                          const Row& of_spreads) const {
-    return token.map_at(
-        [draws = call.draws(token.index())](auto e, auto raw, auto g, auto direct) {
-          return times(fused(g, draws.normal(e), direct), sigmoid(raw));
-        },
-        token.load(noise_logits), of_noisy, of_spreads);
+    return showing_nan(token, token.map_at(
+                                  [draws = call.draws(token.index())](auto e, auto raw, auto g, auto direct) {
+                                    return times(fused(g, draws.normal(e), direct), sigmoid(raw));
+                                  },
+                                  token.load_logits(noise_logits), of_noisy, of_spreads));
   }
 
   template <class Token>

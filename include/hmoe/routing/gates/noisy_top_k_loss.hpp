@@ -26,6 +26,10 @@ struct importance_rule {
   noisy_rule gate;
   const float* slopes = nullptr;
 
+  static std::int64_t fingerprint(const gate_call& call) {
+    return fingerprint_of(call.k(), call.options.training);
+  }
+
   HMOE_HOST_DEVICE static bool load_is_smooth(const gate_call& call) {
     return call.options.training && call.k() < call.experts;
   }
@@ -36,10 +40,12 @@ struct importance_rule {
   HMOE_DETAIL_LANES auto margins(Token& token, const gate_call& call, const Row& noisy, const Ids& leaders,
                                  const Row& picked) const {
     const auto bars = token.lookup(noisy, leaders);
-    return token.map([outside = token.at(bars, call.k() - 1), inside = token.at(bars, call.k())](
-                         auto z, auto spread,
-                         auto is_picked) { return (z - where(is_picked > 0.0F, inside, outside)) / spread; },
-                     token.load(call.logits), gate.spreads(token), picked);
+    return token.map(
+        [outside = token.at(bars, call.k() - 1), inside = token.at(bars, call.k())](auto z, auto spread,
+                                                                                    auto is_picked) {
+          return quotient(z - where(is_picked > 0.0F, inside, outside), spread);
+        },
+        token.load_logits(call.logits), gate.spreads(token), picked);
   }
 
   template <class Token>
@@ -67,9 +73,9 @@ struct importance_rule {
       const auto leaders = largest(token, noisy, call.k() + 1);
       const auto picked = token.scatter(ids, token.per_choice(1.0F));
       const auto u = margins(token, call, noisy, leaders, picked);
-      of_clean = token.map(
-          [](auto margin, auto spread, auto slope) { return times(slope, normal_density(margin)) / spread; },
-          u, gate.spreads(token), token.load_experts(slopes + call.experts));
+      of_clean = token.map([](auto margin, auto spread,
+                              auto slope) { return quotient(times(slope, normal_density(margin)), spread); },
+                           u, gate.spreads(token), token.load_experts(slopes + call.experts));
       of_spreads = token.map(
           [](auto g, auto margin) { return where(g == 0.0F, 0.0F, times(0.0F - g, margin)); }, of_clean, u);
       const float of_inside = sum_of_products(token, of_clean, picked);
@@ -113,18 +119,18 @@ struct variation {
 
 /// Writes the loss, or its slopes in importance and load.
 struct finish_variation {
-  const std::int64_t* tallies;
+  loss_totals totals;
   std::int32_t experts;
   float* loss;
   float* slopes;
 
   HMOE_HOST_DEVICE void operator()(std::int64_t /*only*/) const {
-    const variation importance(tallies, experts);
-    const variation load(tallies + experts, experts);
-    if (loss != nullptr) *loss = static_cast<float>(importance.value + load.value);
+    const variation importance(totals.counters, experts);
+    const variation load(totals.counters + experts, experts);
+    if (loss != nullptr) *loss = totals.result(importance.value + load.value);
     for (std::int32_t e = 0; slopes != nullptr && e < experts; ++e) {
-      slopes[e] = static_cast<float>(importance.slope(e));
-      slopes[experts + e] = static_cast<float>(load.slope(e));
+      slopes[e] = totals.result(importance.slope(e));
+      slopes[experts + e] = totals.result(load.slope(e));
     }
   }
 };
@@ -135,7 +141,7 @@ void measure_variation(Scope& scope, const noisy_rule& gate, const gate_call& ca
   scratch_frame frame(backend_in(scope).scratch());
   const loss_totals totals =
       tally_with(scope, frame, importance_rule{gate}, call, 2 * std::int64_t{call.experts}, call.k() + 1);
-  run(backend_in(scope), each(1, finish_variation{totals.counters, call.experts, loss, slopes}));
+  run(backend_in(scope), each(1, finish_variation{totals, call.experts, loss, slopes}));
 }
 
 template <class Scope>

@@ -31,6 +31,10 @@ namespace detail {
 struct sam_rule {
   std::int32_t width;
 
+  std::int64_t fingerprint(const gate_call& call) const {
+    return fingerprint_of(call.experts, width, call.k());
+  }
+
   /// The first expert of the best group.
   template <class Token, class Row>
   HMOE_DETAIL_LANES std::int32_t best_group(Token& token, const Row& mass) const {
@@ -47,18 +51,18 @@ struct sam_rule {
 
   template <class Token>
   HMOE_DETAIL_LANES void choose(Token& token, const gate_call& call) const {
-    const auto logits = token.load(call.logits);
+    const auto logits = token.load_logits(call.logits);
     const auto mass = softmax_numerators(token, logits);
     const auto ids = picks(token, call, logits, best_group(token, mass));
     const float divisor = divisor_for(token.sum(unchanged{}, mass));
     call.write(token, ids,
-               token.map([divisor](auto part) { return part / divisor; }, token.lookup(mass, ids)));
+               token.map([divisor](auto part) { return quotient(part, divisor); }, token.lookup(mass, ids)));
   }
 
   /// Gives `use` the probabilities, how far each outsider's is above the k-th choice's, and that choice.
   template <class Token, class Use>
   HMOE_DETAIL_LANES auto with_excess(Token& token, const gate_call& call, const Use& use) const {
-    const auto logits = token.load(call.logits);
+    const auto logits = token.load_logits(call.logits);
     const auto mass = softmax_numerators(token, logits);
     const auto p = normalized(token, mass);
     const std::int32_t first = best_group(token, mass);

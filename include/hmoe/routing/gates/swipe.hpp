@@ -104,17 +104,17 @@ void route_gate(Scope& scope, const gates::swipe& /*gate*/, const gate_call& cal
   std::int32_t* const rerouted = frame.take<std::int32_t>(choices).data;
   swipe_verdict* const verdicts = frame.take<swipe_verdict>(counts.size).data;
   run(backend, rank_keys(choices, call.k() * ranks, request, requested, counts.data));
-  run(backend,
-      each(counts.size, judge_requests{gather_ranks(scope, frame, counts), rank_in(scope), verdicts}));
+  const matrix_view<std::int32_t> requests = gather_ranks(scope, frame, counts);
+  run(backend, each(counts.size, judge_requests{requests, rank_in(scope), verdicts}));
   const round_if_rejected rejected{request, requested, verdicts};
   run(backend, rank_keys(choices, call.k(), rejected, rerouted, frame.take<std::int32_t>(call.k()).data));
   run(backend, each(choices, reroute_rejected{rejected, rerouted, call.choices.ids}));
-  choose_with(scope, weigh_given_ids{by_softmax_of_picks()}, call);
+  choose_with(scope, weigh_given_ids{by_softmax_of_picks(), {.last_gathered = requests.data}}, call);
 }
 
 template <class Backend>
 void differentiate_gate(Backend& backend, const gates::swipe& /*gate*/, const gradient_call& call) {
-  differentiate_with(backend, weigh_given_ids{by_softmax_of_picks()}, call);
+  differentiate_final_choices(backend, "SWIPE", call);
 }
 
 }  // namespace detail

@@ -24,7 +24,7 @@ struct switch_rule {
 
   template <class Token>
   HMOE_DETAIL_LANES auto jittered(Token& token, const gate_call& call) const {
-    const auto logits = token.load(call.logits);
+    const auto logits = token.load_logits(call.logits);
     if (!call.options.training || jitter == 0) return logits;
     return token.map_at([reach = jitter, draws = call.draws(token.index())](
                             auto e, auto z) { return fused(draws.symmetric(e), reach, z); },

@@ -33,6 +33,7 @@ inline constexpr top_k qwen2_moe{};
 inline constexpr top_k qwen3_moe{.renormalize = true};
 inline constexpr top_k olmoe{};
 inline constexpr top_k gpt_oss{.score = score_function::softmax_of_top_k};
+/// Llama 4 weights each expert's input, not its output: give its dispatcher `weighting::input`.
 inline constexpr top_k llama4{.score = score_function::sigmoid};
 inline constexpr top_k glm_4_5{.score = score_function::sigmoid, .renormalize = true, .scale = 2.5F};
 inline constexpr top_k kimi_k2{.score = score_function::sigmoid, .renormalize = true, .scale = 2.827F};
@@ -55,14 +56,14 @@ struct top_k_rule {
 
   template <class Token>
   HMOE_DETAIL_LANES void choose(Token& token, const gate_call& call) const {
-    const auto logits = token.load(call.logits);
+    const auto logits = token.load_logits(call.logits);
     const auto ids = select(token, call, logits);
     call.write(token, ids, scaled(token, weigh.weights(token, logits, ids), gate.scale));
   }
 
   template <class Token, class Kept>
   HMOE_DETAIL_LANES auto gradient(Token& token, const gate_call& call, const Kept& kept) const {
-    const auto logits = token.load(call.logits);
+    const auto logits = token.load_logits(call.logits);
     // A dropped choice still shaped the other weights, so its id is found again.
     const auto ids = kept.complete || !weigh.couples_choices() ? kept.ids : select(token, call, logits);
     return weigh.gradient(token, logits, ids, scaled(token, kept.gradient, gate.scale));
@@ -70,9 +71,18 @@ struct top_k_rule {
 
   template <class Token, class Row>
   HMOE_DETAIL_LANES auto select(Token& token, const gate_call& call, const Row& logits) const {
-    auto keys = gate.bias.data == nullptr ? keys_of(token, logits) : biased_keys(token, logits);
-    if (gate.top_groups < gate.groups) keys = in_best_groups(token, logits, keys);
+    const bool biased = has_bias(token);
+    auto keys = biased ? biased_keys(token, logits) : keys_of(token, logits);
+    if (gate.top_groups < gate.groups) keys = in_best_groups(token, logits, keys, biased);
     return token.top(keys, call.k());
+  }
+
+  /// A bias of zeros, with which training starts, counts as none, so that the logits themselves decide.
+  template <class Token>
+  HMOE_DETAIL_LANES bool has_bias(Token& token) const {
+    if (gate.bias.data == nullptr) return false;
+    const auto one_unless_zero = [](auto b) { return where(b == 0.0F, 0.0F, 1.0F); };
+    return gate.bias[0] != 0 || token.sum(one_unless_zero, token.load_experts(gate.bias.data)) != 0;
   }
 
   /// The scores of `some` of the token's logits.
@@ -89,23 +99,43 @@ struct top_k_rule {
                      scores(token, logits, logits), bias);
   }
 
+  /// Values that sort as the sums of the scores of the logits `first` and `second` do. A sum that underflows
+  /// gives way to its logarithm, which is negative, and one that rounds to 2 to minus that of what it lacks.
+  template <class Token, class Row, class Some>
+  HMOE_DETAIL_LANES Some pair_scores(Token& token, const Row& logits, const Some& first,
+                                     const Some& second) const {
+    const auto sums = pair_sums(token, scores(token, logits, first), scores(token, logits, second));
+    constexpr float least_sum = 1e-30F;  // a term that underflowed is below the last place of this
+    const auto one_if_rounded = [](auto sum) {
+      return where(sum < +least_sum, 1.0F, where(sum < 2.0F, 0.0F, 1.0F));
+    };
+    if (gate.score == score_function::softmax_of_top_k || token.sum(one_if_rounded, sums) == 0) return sums;
+    return token.map(
+        [offset = gate.score == score_function::softmax ? peak_of(token, logits) : 0.0F](auto sum, auto a,
+                                                                                         auto b) {
+          const auto lesser_term = softplus(b - a, decay(b - a));
+          return where(sum < +least_sum, a - offset + lesser_term, where(sum < 2.0F, sum, b - lesser_term));
+        },
+        sums, first, second);
+  }
+
+  template <class Token, class Some>
+  HMOE_DETAIL_LANES static Some pair_sums(Token& token, const Some& first, const Some& second) {
+    return token.map([](auto a, auto b) { return a + where(is_number(b), b, 0.0F); }, first, second);
+  }
+
   template <class Token, class Row, class Keys>
-  HMOE_DETAIL_LANES Keys in_best_groups(Token& token, const Row& logits, const Keys& keys) const {
+  HMOE_DETAIL_LANES Keys in_best_groups(Token& token, const Row& logits, const Keys& keys,
+                                        bool biased) const {
     const auto best = token.group_best(keys, group_width);
     auto group_keys = best.first;
     if (gate.group_score == group_score::sum_top2) {
       const auto value = [](auto key) { return value_of(key); };
-      auto first = token.map(value, best.first);
-      auto second = token.map(value, best.second);
-      if (gate.bias.data == nullptr) {
-        first = scores(token, logits, first);
-        second = scores(token, logits, second);
-      }
-      group_keys = token.map(
-          [](auto key, auto a, auto b) {
-            return where(key == +nan_key, key, key_of(a + where(is_number(b), b, 0.0F)));
-          },
-          best.first, first, second);
+      const auto first = token.map(value, best.first);
+      const auto second = token.map(value, best.second);
+      group_keys =
+          token.map([](auto key, auto sum) { return where(key == +nan_key, key, key_of(sum)); }, best.first,
+                    biased ? pair_sums(token, first, second) : pair_scores(token, logits, first, second));
     }
     const std::int32_t last = token.at(token.top(group_keys, gate.top_groups), gate.top_groups - 1);
     const auto ceilings = token.map_at(
@@ -135,7 +165,7 @@ top_k_rule checked_rule(Backend& backend, const gates::top_k& gate, const gate_c
   require(!grouped || gate.group_score == group_score::max || width >= 2,
           "group_score is sum_top2, but each of the ", gate.groups, " groups has only 1 expert.");
   check_optional(backend, "bias", gate.bias, call.experts);
-  // Where the largest logit is sure to be chosen, renormalising cancels the sum over all experts.
+  // Where the largest logit is sure to be chosen, the weights need no look at the others.
   const bool sum_cancels =
       gate.score == score_function::softmax && gate.renormalize && !grouped && gate.bias.size == 0;
   return {gate, {sum_cancels ? score_function::softmax_of_top_k : gate.score, gate.renormalize}, width};

@@ -16,8 +16,9 @@ namespace gates {
 /// first choices, those with the largest logits, replace their tokens' second.
 struct topology_aware {
   double share = 0.14;
-  /// Optional, `[experts]`: not 0 for those on this node, of which there must be two. By default they follow
-  /// from the communicator's topology and `placement::even`; with an executor alone, all are.
+  /// Optional, `[experts]`: not 0 for those on this node; if fewer than two are, the lowest other ids count
+  /// too. By default they follow from the communicator's topology and `placement::even`; with an executor
+  /// alone, all are.
   vector_view<const std::int32_t> on_node{};
 };
 
@@ -32,7 +33,7 @@ struct near_and_far_rule {
 
   template <class Token>
   HMOE_DETAIL_LANES void choose(Token& token, const gate_call& call) const {
-    const auto logits = token.load(call.logits);
+    const auto logits = token.load(call.logits);  // a NaN must not yet reach the weights, which rank tokens
     const auto keys = keys_of(token, logits);
     const auto ids = token.top(keys, 2);
     call.write(token, ids, token.lookup(logits, ids));
@@ -142,7 +143,7 @@ void route_gate(Scope& scope, const gates::topology_aware& gate, const gate_call
 template <class Backend>
 void differentiate_gate(Backend& backend, const gates::topology_aware& /*gate*/, const gradient_call& call) {
   require_k(call, "topology-aware", 2);
-  differentiate_with(backend, weigh_given_ids{by_softmax_of_picks()}, call);
+  differentiate_final_choices(backend, "topology-aware", call);
 }
 
 }  // namespace detail

@@ -26,7 +26,7 @@ struct send_to_zero {
   HMOE_HOST_DEVICE void operator()(std::int64_t token) const {
     const bool real = call.is_real(token);
     for (std::int32_t j = 0; j < call.k(); ++j)
-      call.write(token, j, real ? 0 : no_expert, real ? 1 / to_float(call.k()) : 0);
+      call.write(token, j, real ? 0 : no_expert, real ? quotient(1.0F, to_float(call.k())) : 0);
   }
 };
 
