@@ -59,9 +59,38 @@ TEST_F(Balanced, CopesWithTiesAndRepeatedTokens) {
   check();
 }
 
+TEST_F(Balanced, StructuredLogitsGetTheBestScore) {
+  constexpr int experts = 12;
+  // Enough that the prices are taken from a sample.
+  sample data = sample::random(on_gpu ? 350 : 1500, experts, 1);
+  const std::vector<float> noise = data.logits;
+  const std::vector<float> of_token = normals(data.tokens, 2);
+  const std::vector<float> of_expert = normals(experts, 3);
+  const std::vector<std::function<float(float, float, float)>> kinds{
+      [](float a, float b, float x) { return a * b + 0.01F * x; },
+      [](float a, float b, float /*x*/) { return -(a - b) * (a - b); },
+      [](float a, float b, float /*x*/) { return a > 0.5F ? b : -b; }};
+  for (const auto& kind : kinds) {
+    for (std::size_t i = 0; i < noise.size(); ++i)
+      data.logits[i] = kind(of_token[i / experts], of_expert[i % experts], noise[i]);
+    EXPECT_TRUE(is_best_even_assignment(data, staged(data).run(gates::balanced{}).ids.read()));
+  }
+}
+
+TEST_F(Balanced, TinyHugeAndMaskedLogitsGetTheBestScore) {
+  sample data = sample::random(40, 5, 1);
+  for (const int exponent : {-100, -35, 12, 30, 100}) {
+    sample scaled = data;
+    for (float& logit : scaled.logits) logit = std::ldexp(logit, exponent);
+    EXPECT_TRUE(is_best_even_assignment(data, staged(scaled).run(gates::balanced{}).ids.read())) << exponent;
+  }
+  for (int token = 0; token < 40; ++token) data.logits[token * 5 + token % 5] = -3e38F;
+  EXPECT_TRUE(is_best_even_assignment(data, staged(data).run(gates::balanced{}).ids.read()));
+}
+
 TEST_F(Balanced, AvoidsNanAndMinusInfinity) {
   const sample data{3, 3, 1, {NAN, NAN, NAN, HUGE_VALF, NAN, 0, 0, -HUGE_VALF, 0}};
-  EXPECT_TRUE(staged(data).run(gates::balanced{}).matches({{1, 0, 2}, {0, 1, 0.5}}));
+  EXPECT_TRUE(staged(data).run(gates::balanced{}).matches({{1, 0, 2}, {NAN, NAN, 0.5}}));
 }
 
 TEST_F(Balanced, TheWeightIsTheSigmoid) {

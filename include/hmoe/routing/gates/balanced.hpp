@@ -11,7 +11,8 @@ namespace hmoe {
 namespace gates {
 
 /// Gives each real token one expert, and each expert an equal share (within one), with the largest possible
-/// sum of logits. The weight is the logit's sigmoid. For at most 4,096 experts.
+/// sum of logits. The weight is the logit's sigmoid. For at most 4,096 experts. Logits are compared to a step
+/// of 2^-30, after a batch of tiny or huge ones is scaled to the usual size.
 struct balanced {
   /// With a communicator: the most tokens on any rank, the same on all. Every rank gathers all the logits.
   std::int64_t max_tokens = 0;
@@ -39,17 +40,25 @@ struct pack_real_logits {
   }
 };
 
+/// A failed exchange leaves no tokens to assign.
+struct count_if_gathered {
+  const std::int32_t* counts;
+  HMOE_HOST_DEVICE std::int32_t operator()(std::int64_t rank) const { return larger(counts[rank], 0); }
+};
+
 /// Closes the gaps between the ranks' rows.
 struct join_scores {
   matrix_view<float> of_ranks;
   const std::int32_t* first_tokens;
   std::int64_t experts;
+  const exponent_range* range;
   std::int64_t* scores;
 
   HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
     const std::int64_t rank = i / of_ranks.columns;
     const std::int64_t place = first_tokens[rank] * experts + i % of_ranks.columns;
-    if (place < first_tokens[rank + 1] * experts) scores[place] = integer_score(of_ranks.data[i]);
+    if (place < first_tokens[rank + 1] * experts)
+      scores[place] = integer_score(of_ranks.data[i], range->scale());
   }
 };
 
@@ -58,10 +67,17 @@ struct write_assignment {
   const std::int32_t* places;
   const std::int32_t* first_token;
   const std::int32_t* expert_of;
+  exchange_check check;
 
   HMOE_HOST_DEVICE void operator()(std::int64_t token) const {
-    const std::int32_t id = call.is_real(token) ? expert_of[*first_token + places[token]] : no_expert;
-    call.write(token, 0, id, id == no_expert ? 0.0F : sigmoid(call.logits.read(token, id)));
+    if (!call.is_real(token)) {
+      call.write(token, 0, no_expert, 0.0F);
+    } else if (check.failed()) {
+      call.write(token, 0, 0, float_nan);
+    } else {
+      const std::int32_t id = expert_of[*first_token + places[token]];
+      call.write(token, 0, id, call.has_nan_logit(token) ? +float_nan : sigmoid(call.logits.read(token, id)));
+    }
   }
 };
 
@@ -83,14 +99,21 @@ void route_gate(Scope& scope, const gates::balanced& gate, const gate_call& call
   clear(backend, packed);
   run(backend, scan(call.tokens(), one_if_real{call}, places.data));
   run(backend, each(call.tokens() * call.experts, pack_real_logits{call, places.data, packed.data}));
+  const matrix_view<float> gathered = gather_ranks(scope, frame, packed);
+  // Last, so that the counts tell whether either exchange failed.
+  const std::int32_t* const counts = gather_ranks(scope, frame, places.slice(call.tokens(), 1)).data;
+  run(backend, scan(ranks, count_if_gathered{counts}, first_tokens));
+  exponent_range* const range = frame.take<exponent_range>(1).data;
+  run(backend, each(1, fill_with<exponent_range>{range, {}}));
   run(backend,
-      scan(ranks, read_from{gather_ranks(scope, frame, places.slice(call.tokens(), 1)).data}, first_tokens));
-  run(backend, each(scores.size, join_scores{gather_ranks(scope, frame, packed), first_tokens, call.experts,
-                                             scores.data}));
+      each(bound * ranks, widen_exponent_range{{gathered.data, bound * ranks, call.experts}, range}));
+  run(backend, each(scores.size, join_scores{gathered, first_tokens, call.experts, range, scores.data}));
   const std::int32_t* const expert_of =
       assign_evenly(backend, frame, scores.data, first_tokens + ranks, bound * ranks, call.experts);
   run(backend,
-      each(call.tokens(), write_assignment{call, places.data, first_tokens + rank_in(scope), expert_of}));
+      each(call.tokens(),
+           write_assignment{
+               call, places.data, first_tokens + rank_in(scope), expert_of, {.last_gathered = counts}}));
 }
 
 template <class Backend>
