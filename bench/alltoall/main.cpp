@@ -21,10 +21,13 @@ void print_row(const sweep_result& result, int ranks) {
   std::fflush(stdout);
 }
 
-exit_status run(rank_context& context, const sweep_settings& settings) {
-  if (settings.least_bytes > settings.most_bytes)
-    refuse("-b is ", settings.least_bytes, ", which is more than -e, ", settings.most_bytes, ".");
+json to_json(const sweep_settings& settings) {
+  return {{"minbytes", settings.least_bytes}, {"maxbytes", settings.most_bytes},
+          {"stepfactor", settings.factor},    {"iterations", settings.iterations},
+          {"warmup", settings.warmup},        {"checked", settings.check != 0}};
+}
 
+exit_status run(rank_context& context, const sweep_settings& settings) {
   if (context.rank() == 0) {
     std::printf("# %d ranks on %d nodes, %s, %s; a size is one rank's send buffer\n", context.size(),
                 context.nodes().nodes(), context.settings().transport.c_str(),
@@ -49,11 +52,7 @@ exit_status run(rank_context& context, const sweep_settings& settings) {
 #endif
   if (!context.settings().on_gpu()) sweep_on_host(context, settings, report);
   if (results.empty()) refuse("no size from -b to -e gives each of ", context.size(), " ranks a byte.");
-  write_report(
-      context,
-      {{"settings",
-        {{"iterations", settings.iterations}, {"warmup", settings.warmup}, {"checked", settings.check != 0}}},
-       {"results", results}});
+  write_report(context, {{"settings", to_json(settings)}, {"results", results}});
   return wrong == 0 ? success : failure;
 }
 
@@ -81,6 +80,11 @@ int main(int argc, char** argv) {
         ->check(CLI::Range(std::int64_t{2}, hmoe::limits::bytes))
         ->capture_default_str();
     command.add_timing_flags(settings.iterations, settings.warmup, settings.check);
-    return command.run(argc, argv, [&](rank_context& context) { return run(context, settings); });
+    const auto prepare = [&](invocation& mine) {
+      if (settings.least_bytes > settings.most_bytes)
+        refuse("-b is ", settings.least_bytes, ", which is more than -e, ", settings.most_bytes, ".");
+      mine.settings.update(to_json(settings));
+    };
+    return command.run(argc, argv, prepare, [&](rank_context& context) { return run(context, settings); });
   });
 }

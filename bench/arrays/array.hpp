@@ -3,7 +3,9 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace hmoe::bench {
@@ -19,6 +21,14 @@ struct array {
   std::vector<T> values;  ///< In C order.
   bool stored_as_integers = false;
 };
+
+/// As "checksum 123", for ranks to compare what they have read.
+template <class Values>
+std::string checksum(const Values& values) {
+  const std::string_view bytes(reinterpret_cast<const char*>(values.data()),
+                               values.size() * sizeof(values[0]));
+  return "checksum " + std::to_string(std::hash<std::string_view>{}(bytes));
+}
 
 /// Reads any boolean, integer or floating-point array of up to 64 bits: the one tensor of a file whose name
 /// ends in .safetensors, or else a .npy file in either byte order and either layout. Errors name the file.

@@ -11,17 +11,24 @@
 namespace hmoe::bench {
 namespace {
 
-const char* launcher_rank() {
-  for (const char* name : {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"}) {
+const char* first_variable(std::initializer_list<const char*> names) {
+  for (const char* name : names) {
     if (const char* value = std::getenv(name)) return value;
   }
   return nullptr;
 }
 
+const char* launcher_rank() { return first_variable({"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"}); }
+
 }  // namespace
 
 bool started_by_mpirun() { return launcher_rank() != nullptr; }
 int mpirun_rank() { return started_by_mpirun() ? std::stoi(launcher_rank()) : 0; }
+
+int mpirun_size() {
+  const char* const size = first_variable({"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"});
+  return started_by_mpirun() && size != nullptr ? std::stoi(size) : 1;
+}
 
 exit_status status_for(const std::exception& trouble) {
   const auto* const ours = dynamic_cast<const error*>(&trouble);
@@ -84,20 +91,7 @@ int launch_threads(const job_settings& settings, const rank_main& body) {
   return status;
 }
 
-int fail_before_launch(const error& mistake) {
-  if (started_by_mpirun() && HMOE_WITH_MPI) return fail_under_mpirun(mistake);
-  return announce(mistake);
-}
-
 int launch(const job_settings& settings, const rank_main& body) {
-  const auto lacks = [](const char* what, const char* instead) {
-    return fail_before_launch(error(errc::invalid_argument, detail::text("this program was built without ",
-                                                                         what, "; use ", instead, ".")));
-  };
-  if (settings.on_gpu() && !HMOE_WITH_CUDA)
-    return lacks("CUDA", "--device host with --transport mpi or threads");
-  if (settings.transport == "nccl" && !HMOE_WITH_NCCL) return lacks("NCCL", "--transport mpi or threads");
-  if (settings.ranks == 0 && !HMOE_WITH_MPI) return lacks("MPI", "--transport threads --ranks N");
   if (settings.ranks == 0) return launch_mpi(settings, body);
   return settings.transport == "threads" ? launch_threads(settings, body) : launch_processes(settings, body);
 }

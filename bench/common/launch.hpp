@@ -7,14 +7,14 @@
 
 namespace hmoe::bench {
 
+/// Call `compare_invocations` first.
 int launch(const job_settings& settings, const rank_main& body);
-
-/// Reports a mistake on the command line once, although every rank of an mpirun job has made it.
-int fail_before_launch(const error& mistake);
 
 bool started_by_mpirun();
 /// From the launcher's environment; 0 without one.
 int mpirun_rank();
+/// Likewise; 1 without one.
+int mpirun_size();
 
 exit_status status_for(const std::exception& trouble);
 /// Prints it, and returns its exit status.
@@ -28,7 +28,6 @@ int gpu_count();
 int launch_threads(const job_settings& settings, const rank_main& body);
 int launch_mpi(const job_settings& settings, const rank_main& body);
 int launch_processes(const job_settings& settings, const rank_main& body);
-int fail_under_mpirun(const error& mistake);
 
 #if HMOE_WITH_NCCL
 /// NCCL refuses two ranks on one GPU unless it thinks that they are on different hosts.

@@ -4,6 +4,7 @@
 #include <iostream>
 #include <optional>
 
+#include "common/invocation.hpp"
 #include "common/launch.hpp"
 
 #if HMOE_WITH_MPI && HMOE_WITH_NCCL
@@ -50,6 +51,37 @@ int end_with(const std::exception& trouble) {
   _exit(status);
 }
 
+/// Gives every rank the same reason not to run, if there is one.
+std::optional<error> first_difference(const invocation& mine, detail::time_span timeout) {
+  mpi_transport world(MPI_COMM_WORLD, timeout);
+  // Not a communicator, whose own options might be what the ranks disagree on.
+  detail::channel peers(detail::erase(world), timeout);
+  const auto spelled = [](const json& value) {
+    return value.dump(-1, ' ', false, json::error_handler_t::replace);
+  };
+  try {
+    detail::agree(peers, {{"the program", mine.program}});
+    detail::succeed_together(peers, [&] {
+      if (mine.mistake) throw error(*mine.mistake);
+    });
+    detail::option_list values;
+    for (const auto& entry : mine.settings.get_ref<const json::object_t&>()) {
+      values.emplace_back(entry.first.c_str(),
+                          entry.second.is_string() ? entry.second.get<std::string>() : spelled(entry.second));
+    }
+    for (const auto& [flag, path] : mine.outputs) {
+      const std::string written = detail::gather_text(peers, peers.rank() == 0 ? path : "").front();
+      const std::string& meant = path.empty() ? written : path;
+      values.emplace_back(flag.c_str(), meant.empty() ? "none" : spelled(meant));
+    }
+    detail::agree(peers, values);
+    return std::nullopt;
+  } catch (const error& difference) {
+    if (peers.poisoned()) throw;
+    return difference;
+  }
+}
+
 exit_status run_rank(const job_settings& settings, const rank_main& body) {
   const std::chrono::duration<double> timeout(settings.timeout);
   mpi_transport world(MPI_COMM_WORLD, timeout);
@@ -77,13 +109,31 @@ exit_status run_rank(const job_settings& settings, const rank_main& body) {
 
 }  // namespace
 
-int launch_mpi(const job_settings& settings, const rank_main& body) {
+std::optional<int> compare_invocations(const invocation& mine, const job_settings& job, bool will_launch) {
+  const bool has_mpi_ranks = will_launch && job.ranks == 0;
+  // Even a process with no use for MPI joins in, since its peers may be waiting for it.
+  if (!has_mpi_ranks && mpirun_size() == 1)
+    return mine.mistake ? std::optional<int>(announce(*mine.mistake)) : std::nullopt;
   int provided = 0;
   // Any level above the lowest makes Open MPI take locks, in its own collectives too.
-  MPI_Init_thread(
-      nullptr, nullptr,
-      settings.uses_split_calls || settings.threads > 1 ? MPI_THREAD_SERIALIZED : MPI_THREAD_SINGLE,
-      &provided);
+  MPI_Init_thread(nullptr, nullptr,
+                  job.uses_split_calls || job.threads > 1 ? MPI_THREAD_SERIALIZED : MPI_THREAD_SINGLE,
+                  &provided);
+  try {
+    std::optional<int> status;
+    if (const std::optional<error> difference = first_difference(mine, detail::time_span(job.timeout))) {
+      int rank = 0;
+      MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+      status = rank == 0 ? announce(*difference) : status_for(*difference);
+    }
+    if (status || !has_mpi_ranks) MPI_Finalize();
+    return status;
+  } catch (const std::exception& trouble) {
+    return end_with(mine.mistake ? *mine.mistake : trouble);
+  }
+}
+
+int launch_mpi(const job_settings& settings, const rank_main& body) {
   try {
     const exit_status status = run_rank(settings, body);
     MPI_Finalize();
@@ -92,16 +142,15 @@ int launch_mpi(const job_settings& settings, const rank_main& body) {
     return end_with(trouble);
   }
 }
-
-int fail_under_mpirun(const error& mistake) {
-  MPI_Init(nullptr, nullptr);
-  return end_with(mistake);
-}
 #else
 int launch_mpi(const job_settings& /*settings*/, const rank_main& /*body*/) {
   refuse("this program was built without MPI.");
 }
-int fail_under_mpirun(const error& mistake) { return announce(mistake); }
+
+std::optional<int> compare_invocations(const invocation& mine, const job_settings& /*job*/,
+                                       bool /*will_launch*/) {
+  return mine.mistake ? std::optional<int>(announce(*mine.mistake)) : std::nullopt;
+}
 #endif
 
 }  // namespace hmoe::bench

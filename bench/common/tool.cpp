@@ -15,7 +15,61 @@ constexpr int most_local_ranks = 1024;
 /// Every rank gathers every sample.
 constexpr int most_iterations = 1'000'000;
 
+void require_built_in(const job_settings& job) {
+  const auto lacks = [](const char* what, const char* instead) {
+    refuse("this program was built without ", what, "; use ", instead, ".");
+  };
+  if (job.on_gpu() && !HMOE_WITH_CUDA) lacks("CUDA", "--device host with --transport mpi or threads");
+  if (job.transport == "nccl" && !HMOE_WITH_NCCL) lacks("NCCL", "--transport mpi or threads");
+  if (job.ranks == 0 && !HMOE_WITH_MPI) lacks("MPI", "--transport threads --ranks N");
+}
+
+/// Ranks may differ in their timeouts and threads, as their machines do.
+json shared_settings(const job_settings& job) {
+  return {{"transport", job.transport},
+          {"ranks", job.ranks},
+          {"device", job.device},
+          {"layout", job.layout},
+          {"algorithm", job.algorithms},
+          {"windows", !job.no_windows},
+          {"message_bytes", job.message_bytes},
+          {"calibrate", job.calibrate}};
+}
+
 }  // namespace
+
+std::optional<int> parse_and_compare(CLI::App& flags, int argc, char** argv, const job_settings& job,
+                                     const preparation& prepare) {
+  invocation mine{.program = flags.get_name()};
+  std::ostringstream answer;
+  bool will_launch = false;
+  try {
+    flags.parse(argc, argv);
+    prepare(mine);
+    will_launch = true;
+  } catch (const CLI::Success& request) {
+    mine.program += request.get_name() == "CallForVersion" ? " --version" : " --help";
+    flags.exit(request, answer);
+  } catch (const CLI::ParseError& mistake) {
+    mine.mistake.emplace(errc::invalid_argument, detail::text(mistake.what(), "; see --help."));
+  } catch (const std::exception& mistake) {
+    mine.mistake = detail::as_error(mistake);
+  }
+  // Without a launch, the flags may have been read but not checked.
+  if (const auto status = compare_invocations(mine, will_launch ? job : job_settings(), will_launch))
+    return status;
+  if (will_launch) return std::nullopt;
+  if (mpirun_rank() == 0) std::cout << answer.str();
+  return success;
+}
+
+void refuse_overwriting(const char* flag, const std::filesystem::path& output,
+                        const std::filesystem::path& input) {
+  std::error_code absent;
+  // The path may reach the input through a folder that is yet to be made, and "..".
+  if (std::filesystem::equivalent(std::filesystem::weakly_canonical(output, absent), input, absent))
+    refuse(flag, " would overwrite the input ", input.string(), "; name another place.");
+}
 
 tool::tool(const std::string& name, const std::string& description,
            const std::vector<std::string>& more_algorithms)
@@ -83,22 +137,19 @@ void tool::check_settings() {
   const std::filesystem::path folder = std::filesystem::path(settings_.json).parent_path();
   if (mpirun_rank() == 0 && !folder.empty() && !std::filesystem::is_directory(folder))
     refuse("--json: there is no folder ", folder.string(), ".");
+  if (std::filesystem::is_directory(settings_.json)) refuse("--json: ", settings_.json, " is a folder.");
+  require_built_in(settings_);
 }
 
-int tool::run(int argc, char** argv, const rank_main& body) {
+int tool::run(int argc, char** argv, const preparation& prepare, const rank_main& body) {
   settings_.command.assign(argv, argv + argc);
-  try {
-    app_.parse(argc, argv);
+  const std::optional<int> status = parse_and_compare(app_, argc, argv, settings_, [&](invocation& mine) {
     check_settings();
-    prepare_();
-  } catch (const CLI::Success& request) {
-    return mpirun_rank() == 0 ? app_.exit(request) : 0;
-  } catch (const CLI::ParseError& mistake) {
-    return fail_before_launch(error(errc::invalid_argument, detail::text(mistake.what(), "; see --help.")));
-  } catch (const error& mistake) {
-    return fail_before_launch(mistake);
-  }
-  return launch(settings_, body);
+    mine.settings = shared_settings(settings_);
+    mine.outputs["--json"] = settings_.json;
+    prepare(mine);
+  });
+  return status ? *status : launch(settings_, body);
 }
 
 int guarded_main(const std::function<int()>& body) noexcept {

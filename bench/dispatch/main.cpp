@@ -1,6 +1,5 @@
 // hmoe-dispatch: plan, dispatch and combine, beside a baseline and the limit.
 #include <cstdio>
-#include <filesystem>
 
 #include "common/models.hpp"
 #include "common/report.hpp"
@@ -90,8 +89,7 @@ void add_flags(tool& command, layer_settings& settings, std::string& model) {
 /// The file sets the number of experts. `model` gives what the flags leave out, and is null unless named.
 array<float> take_logits(layer_settings& settings, const model_shape* model, const job_settings& job) {
   if (settings.skew != 0) refuse("--skew and --logits each set the routing; give one of them.");
-  if (std::error_code absent; std::filesystem::equivalent(job.json, settings.logits, absent))
-    refuse("--json would overwrite the input ", settings.logits, "; name another file.");
+  refuse_overwriting("--json", job.json, settings.logits);
   array<float> logits = read_recorded_logits(settings.logits);
   const std::int64_t experts = logits.shape[1];
   const std::string found = detail::text(settings.logits, " has logits for ", experts, " experts");
@@ -177,6 +175,31 @@ void print_table(const rank_context& context, const layer_settings& settings, co
   }
 }
 
+json to_json(const layer_settings& settings) {
+  return {{"experts", settings.experts},
+          {"top_k", settings.top_k},
+          {"hidden", settings.hidden},
+          {"tokens", settings.tokens},
+          {"dtype", settings.dtype},
+          {"combine", settings.combine},
+          {"skew", settings.skew},
+          {"logits", settings.logits.empty() ? json() : json(settings.logits)},
+          {"recorded_tokens", std::ssize(settings.recorded_ids) / settings.top_k},
+          {"fixed", settings.fixed},
+          {"graph", settings.graph},
+          {"expert_width", settings.expert_width},
+          {"parts", settings.parts},
+          {"shadow", settings.shadow},
+          {"shadow_slots", settings.shadow_slots},
+          {"flops_per_second", settings.flops_per_second},
+          {"bytes_per_second", settings.bytes_per_second},
+          {"backward", settings.backward},
+          {"replicas", settings.replicas},
+          {"iterations", settings.iterations},
+          {"warmup", settings.warmup},
+          {"checked", settings.check != 0}};
+}
+
 json to_json(const rank_context& context, const layer_settings& settings, const layer_result& result) {
   json entry{{"algorithm", result.algorithm},
              {"dispatch_us", result.dispatch_us},
@@ -214,26 +237,7 @@ exit_status run(rank_context& context, const layer_settings& settings) {
     print_table(context, settings, found);
     json results = json::array();
     for (const layer_result& result : found.results) results.push_back(to_json(context, settings, result));
-    write_report(context, {{"settings",
-                            {{"experts", settings.experts},
-                             {"top_k", settings.top_k},
-                             {"hidden", settings.hidden},
-                             {"tokens", settings.tokens},
-                             {"dtype", settings.dtype},
-                             {"combine", settings.combine},
-                             {"skew", settings.skew},
-                             {"logits", settings.logits.empty() ? json() : json(settings.logits)},
-                             {"recorded_tokens", std::ssize(settings.recorded_ids) / settings.top_k},
-                             {"fixed", settings.fixed},
-                             {"graph", settings.graph},
-                             {"expert_width", settings.expert_width},
-                             {"parts", settings.parts},
-                             {"shadow", settings.shadow},
-                             {"backward", settings.backward},
-                             {"replicas", settings.replicas},
-                             {"iterations", settings.iterations},
-                             {"warmup", settings.warmup},
-                             {"checked", settings.check != 0}}},
+    write_report(context, {{"settings", to_json(settings)},
                            {"expert_loads", found.expert_loads},
                            {"least_network_bytes", found.least_network_bytes},
                            {"results", results}});
@@ -256,7 +260,13 @@ int main(int argc, char** argv) {
                  "do; copy is the limit.",
                  {"baseline", "copy"});
     add_flags(command, settings, model);
-    command.prepare_with([&] { complete(settings, model, command.settings()); });
-    return command.run(argc, argv, [&](rank_context& context) { return run(context, settings); });
+    const auto prepare = [&](invocation& mine) {
+      complete(settings, model, command.settings());
+      mine.settings.update(to_json(settings));
+      // Machines may keep the same file under different names.
+      mine.settings["logits"] =
+          settings.logits.empty() ? "none" : "a routing with " + checksum(settings.recorded_ids);
+    };
+    return command.run(argc, argv, prepare, [&](rank_context& context) { return run(context, settings); });
   });
 }

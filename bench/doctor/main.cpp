@@ -120,7 +120,8 @@ int main(int argc, char** argv) {
         ->check(CLI::Range(std::int64_t{0}, hmoe::doctor::most_window_bytes))
         ->default_str("256M");
     tool.settings().starts_gpus = false;
-    return tool.run(argc, argv, [&](hmoe::bench::rank_context& context) {
+    const auto prepare = [&](hmoe::bench::invocation& mine) { mine.settings["window_bytes"] = window_bytes; };
+    return tool.run(argc, argv, prepare, [&](hmoe::bench::rank_context& context) {
       return hmoe::doctor::examine(context, window_bytes);
     });
   });

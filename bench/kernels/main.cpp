@@ -74,14 +74,16 @@ int run_kernels(int argc, char** argv) {
                  "hmoe-kernels");
   kernels_request asked;
   add_flags(flags, asked);
-  try {
-    flags.parse(argc, argv);
-  } catch (const CLI::Success& request) {
-    return flags.exit(request);
-  } catch (const CLI::ParseError& mistake) {
-    refuse(mistake.what(), "; see --help.");
-  }
-  pass_on(flags.remaining(), asked.json);
+  const auto prepare = [&](invocation& mine) {
+    pass_on(flags.remaining(), asked.json);
+    mine.settings = {{"device", asked.device.empty() ? "all" : asked.device},
+                     {"iterations", asked.suite.iterations},
+                     {"quick", asked.suite.quick},
+                     {"Google Benchmark's flags", flags.remaining()}};
+  };
+  job_settings alone;
+  alone.ranks = 1;
+  if (const std::optional<int> status = parse_and_compare(flags, argc, argv, alone, prepare)) return *status;
   if (asked.device != "cuda") add_host_contests(asked.suite);
   const bool skipped = asked.device != "host" && !try_gpu_contests(asked.suite, asked.device == "cuda");
   const bool matched = benchmark::RunSpecifiedBenchmarks() > 0;

@@ -1,5 +1,6 @@
 #include "replay/case.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 #include <hmoe/core/limits.hpp>
@@ -31,9 +32,35 @@ layer_inputs read_layer(array_folder& arrays, std::int64_t experts) {
   return layer;
 }
 
+/// Any number but 0 marks a real token, as a packed batch's sequence numbers do. An additive mask, which
+/// attention adds to its scores, means the opposite.
+std::vector<std::int32_t> read_mask(array_folder& arrays) {
+  // Additive masks use 10,000 or more. A true is 1, or 255 in some bytes.
+  constexpr double least_additive_size = 1000;
+  const array<double> values = arrays.read_per_token<double>("mask", {}, "[tokens]");
+  const char* const remedy =
+      " A mask is 1 for a real token and 0 for padding, so save an additive one as mask == 0.";
+  std::vector<std::int32_t> mask;
+  double largest = 0;
+  for (const double value : values.values) {
+    arrays.require(!(value < 0), "mask", "holds ", value, ", as an additive mask does.", remedy);
+    arrays.require(std::trunc(value) == value, "mask", "holds ", value, "; it must hold whole numbers.");
+    largest = std::max(largest, value);
+    mask.push_back(value != 0 ? 1 : 0);
+  }
+  const bool is_uniform =
+      std::ranges::all_of(values.values, [&](double value) { return value == 0 || value == largest; });
+  arrays.require(!is_uniform || largest < least_additive_size, "mask", "holds ", largest,
+                 ", as an additive mask or the bits of a bfloat16 one may.", remedy);
+  arrays.require(mask.empty() || largest > 0 || values.stored_as_integers, "mask",
+                 "holds only floating-point zeros, as an additive mask without padding does.", remedy,
+                 " If every token is padding, save it as integers.");
+  return mask;
+}
+
 void read_hash_arrays(array_folder& arrays, routing_case& input) {
   input.token_ids = arrays.read_per_token<std::int64_t>("token_ids", {}, "[tokens]").values;
-  if (!arrays.has("table")) return;
+  if (!arrays.has_optional("table")) return;
   const auto table = arrays.read<std::int64_t>("table", {any_extent, input.top_k}, "[vocabulary, top_k]");
   for (const std::int64_t expert : table.values) {
     arrays.require(no_expert <= expert && expert < input.experts, "table", "holds ", expert,
@@ -43,8 +70,8 @@ void read_hash_arrays(array_folder& arrays, routing_case& input) {
   for (std::size_t token = 0; token < input.token_ids.size(); ++token) {
     const std::int64_t id = input.token_ids[token];
     const bool is_padding = !input.mask.empty() && input.mask[token] == 0;
-    arrays.require(is_padding || (0 <= id && id < table.shape[0]), "token_ids", "holds ", id,
-                   ", but table.npy has ", table.shape[0], " rows.");
+    arrays.require(is_padding || (0 <= id && id < table.shape[0]), "token_ids", "holds ", id, ", but ",
+                   arrays.file_of("table"), " has ", table.shape[0], " rows.");
   }
 }
 
@@ -59,12 +86,8 @@ routing_case read_routing(const settings& top, array_folder& arrays) {
     input.logits = arrays.read_per_token<float>("logits", {input.experts}, "[tokens, experts]").values;
   }
 
-  if (arrays.has("mask")) {
-    for (const std::int64_t value : arrays.read_per_token<std::int64_t>("mask", {}, "[tokens]").values) {
-      input.mask.push_back(value != 0 ? 1 : 0);
-    }
-  }
-  if (std::holds_alternative<gates::top_k>(input.gate) && arrays.has("bias")) {
+  if (arrays.has_optional("mask")) input.mask = read_mask(arrays);
+  if (std::holds_alternative<gates::top_k>(input.gate) && arrays.has_optional("bias")) {
     input.bias = arrays.read<float>("bias", {input.experts}, "[experts]").values;
   }
   if (std::holds_alternative<gates::noisy_top_k>(input.gate) && input.draws.training) {
@@ -121,6 +144,10 @@ loaded_case load_case(const std::filesystem::path& folder) {
     loaded.content.emplace<routing_case>(read_routing(top, arrays)).settings_file = folder / "case.json";
   }
   loaded.unused_files = arrays.unread_files();
+  loaded.files = arrays.array_files();
+  loaded.files.emplace_back("case.json");
+  loaded.contents = arrays.contents();
+  loaded.contents["case.json"] = bench::checksum(top.text_without("source"));
   return loaded;
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <variant>
@@ -59,7 +60,9 @@ struct placement_case {
 
 struct loaded_case {
   std::variant<routing_case, placement_case> content;
-  std::vector<std::string> unused_files;  ///< Arrays in the folder that nothing read; perhaps misspelt.
+  std::vector<std::string> unused_files;        ///< Arrays in the folder that nothing read; perhaps misspelt.
+  std::vector<std::string> files;               ///< case.json and every array, used or not.
+  std::map<std::string, std::string> contents;  ///< A checksum of case.json and of each array that was read.
 };
 
 /// Errors name the file and the cause.

@@ -34,7 +34,7 @@ topology parse_cluster(const std::string& shape) {
 
 void add_flags(CLI::App& flags, request& asked) {
   traffic_question& question = asked.question;
-  flags.add_option("CASE_DIR", asked.case_folder, "A folder with case.json and .npy inputs")
+  flags.add_option("CASE_DIR", asked.case_folder, "A folder with case.json, and .npy or .safetensors inputs")
       ->required()
       ->check(CLI::ExistingDirectory);
   flags.add_option("--out", asked.out, "The folder for the .npy outputs; without it, none are written");
@@ -89,7 +89,7 @@ void finish(bench::rank_context& context, const request& asked, const loaded_cas
     facts = summarize(text, context, std::get<routing_case>(loaded.content), results, asked.question);
     files = outputs_of(std::get<routing_case>(loaded.content), results);
   }
-  if (!asked.out.empty()) write_files(asked.out, files);
+  if (!asked.out.empty()) replace_outputs(asked.out, files);
   facts["case"] = asked.case_folder;
   bench::write_report(context, facts);
   std::cout << text.str() << std::flush;
@@ -97,8 +97,38 @@ void finish(bench::rank_context& context, const request& asked, const loaded_cas
     std::cerr << "hmoe: note: this case has no use for " << name << ".\n";
 }
 
-bench::exit_status replay(bench::rank_context& context, const request& asked) {
-  static const loaded_case loaded = load_case(asked.case_folder);  // thread ranks share it
+void protect_inputs(const request& asked, const loaded_case& loaded, const std::filesystem::path& report) {
+  const std::filesystem::path folder = asked.case_folder;
+  const std::filesystem::path out = asked.out;
+  if (!out.empty()) bench::refuse_overwriting("--out", out, folder);
+  for (const std::string& input : loaded.files) {
+    bench::refuse_overwriting("--json", report, folder / input);
+    if (out.empty()) continue;
+    // An input may be a link to an earlier output.
+    for (const char* output : output_names) bench::refuse_overwriting("--out", out / output, folder / input);
+  }
+  if (report.extension() == ".npy" || report.extension() == ".safetensors")
+    bench::refuse("--json is ", report.string(), ", which is the name of an array; name a .json file.");
+}
+
+/// Machines may keep the same case under different names, so its contents stand for it.
+void describe(bench::invocation& mine, const request& asked, const loaded_case& loaded) {
+  const traffic_question& question = asked.question;
+  bench::json clusters = bench::json::array();
+  for (const topology& nodes : question.other_clusters)
+    clusters.push_back(detail::text(nodes.nodes(), "x", nodes.ranks() / nodes.nodes()));
+  bench::json names = bench::json::array();
+  for (const auto& [name, content] : loaded.contents) names.push_back(name);
+  mine.settings.update({{"combine", question.order == summation::by_node ? "by-node" : "by-choice"},
+                        {"what_if", clusters},
+                        {"hidden", question.hidden == 0 ? "the default" : std::to_string(question.hidden)},
+                        {"dtype", question.dtype.empty() ? "the default" : question.dtype},
+                        {"the case's inputs", names}});
+  for (const auto& [name, content] : loaded.contents) mine.settings["the case's " + name] = content;
+  mine.outputs["--out"] = asked.out;
+}
+
+bench::exit_status replay(bench::rank_context& context, const request& asked, const loaded_case& loaded) {
   batch_results results;
   if (const auto* const input = std::get_if<routing_case>(&loaded.content)) {
     results = run_on_device(context, *input, asked.question.order);
@@ -117,7 +147,14 @@ int main(int argc, char** argv) {
         "Runs a captured router or layer through hmoe, and prints its load, drops and traffic.");
     hmoe::replay::request asked;
     hmoe::replay::add_flags(tool.flags(), asked);
-    return tool.run(argc, argv,
-                    [&](hmoe::bench::rank_context& context) { return hmoe::replay::replay(context, asked); });
+    hmoe::replay::loaded_case loaded;  // thread ranks share it
+    const auto prepare = [&](hmoe::bench::invocation& mine) {
+      loaded = hmoe::replay::load_case(asked.case_folder);
+      hmoe::replay::protect_inputs(asked, loaded, tool.settings().json);
+      hmoe::replay::describe(mine, asked, loaded);
+    };
+    return tool.run(argc, argv, prepare, [&](hmoe::bench::rank_context& context) {
+      return hmoe::replay::replay(context, asked, loaded);
+    });
   });
 }

@@ -7,6 +7,27 @@ namespace hmoe::replay {
 using bench::extents;
 using bench::to_npy;
 
+void replace_outputs(const std::filesystem::path& folder, const output_files& files) {
+  const folder_lock lock(folder);
+  const auto holds = [&](const char* name) {
+    std::error_code absent;
+    return std::filesystem::is_regular_file(folder / name, absent);
+  };
+  const bool holds_a_replay = (holds("ids.npy") && holds("weights.npy") && holds("counts.npy")) ||
+                              (holds("slots.npy") && holds("max_load.npy"));
+  std::vector<std::string> outdated;
+  for (const char* name : output_names) {
+    if (!holds(name)) continue;
+    // Without the rest of a replay's outputs, a y.npy may well be the user's own.
+    if (!holds_a_replay && !files.contains(name)) {
+      bench::refuse("--out: ", (folder / name).string(),
+                    " would pass for an output of this case; move it, or name another folder.");
+    }
+    outdated.emplace_back(name);
+  }
+  write_files(folder, files, outdated);
+}
+
 output_files outputs_of(const routing_case& input, const batch_results& results) {
   output_files files{{"ids.npy", to_npy<std::int32_t>({{input.tokens, input.top_k}, results.ids})},
                      {"counts.npy", to_npy<std::int32_t>({{input.experts}, results.kept})}};

@@ -115,8 +115,9 @@ json summarize(std::ostream& out, const bench::rank_context& context, const rout
   if (question.dtype.empty()) question.dtype = input.layer ? "f32" : "bf16";
   const auto requested = static_cast<std::int64_t>(sum_of(results.requested));
   const auto kept = static_cast<std::int64_t>(sum_of(results.kept));
-  out << input.tokens << " tokens, " << input.experts << " experts, k = " << input.top_k << ", gate "
-      << input.gate_name << '\n'
+  out << input.tokens << " tokens";
+  if (!input.mask.empty()) out << " (" << std::ranges::count(input.mask, 0) << " of them padding)";
+  out << ", " << input.experts << " experts, k = " << input.top_k << ", gate " << input.gate_name << '\n'
       << "  choices: " << requested << " requested, " << kept << " kept, " << requested - kept << " dropped";
   if (input.capacity)
     out << " (capacity " << expert_capacity(*input.capacity, input.tokens, input.top_k) << ")";

@@ -9,11 +9,14 @@ import tempfile
 import unittest
 from pathlib import Path
 
-from array_files import load, save
+from array_files import bfloat16_bits, load, save, save_bfloat16
 
 REPLAY = str(Path(os.environ["HMOE_BIN"], "hmoe-replay"))
 MPIEXEC = os.environ.get("HMOE_MPIEXEC")
 SOFTMAX = {"score": "softmax", "renormalize": True}
+ROUTER = {"experts": 4, "top_k": 1, "gate": SOFTMAX}
+# Token t prefers expert 3 - t. Every value is exact in bfloat16.
+LOGITS = (3, 4), [-1.5, -2, 0, 2.5, -3, -1, -0.5, -2, 1, 384, -7, 0.25]
 
 
 def noise(*shape):
@@ -69,8 +72,8 @@ class Replay(unittest.TestCase):
         self.addCleanup(scratch.cleanup)
         case = Path(scratch.name)
         (case / "case.json").write_text(json.dumps(settings))
-        for name, (shape, values) in arrays.items():
-            save(case / f"{name}.npy", shape, values)
+        for name, array in arrays.items():
+            save(case / f"{name}.npy", *array)
         return case
 
     def launch(self, case, *flags, layout="1", mpi_ranks=0):
@@ -189,6 +192,111 @@ class Replay(unittest.TestCase):
     def test_an_unused_array_gets_a_note(self):
         case = self.make_case({"experts": 4, "top_k": 2, "gate": SOFTMAX}, logits=noise(2, 4), bais=noise(4))
         self.assertIn("bais.npy", self.launch(case).stderr)
+
+    def test_masks_that_mark_real_tokens(self):
+        for mask, ids in [
+            (([1, 0, 1], "<f4"), [3, -1, 1]),
+            (([True, True, False], "|b1"), [3, 2, -1]),
+            (([1, 2, 0], "<i4"), [3, 2, -1]),
+            (([0, 0, 0], "<i4"), [-1, -1, -1]),
+        ]:
+            case = self.make_case(ROUTER, logits=LOGITS, mask=((3,), *mask))
+            self.assertEqual(load(self.outputs(case)["ids"]), ids, mask)
+
+    def test_additive_masks_are_refused(self):
+        for mask in [
+            ([0, 0, -10000], "<f4"),
+            ([0, 0, -10000], "<i4"),
+            ([0, 0, -3.4e38], "<f4"),
+            ([0, 0, -math.inf], "<f4"),
+            ([0, 0, 1e9], "<f4"),
+            ([0, 0, 0], "<f4"),
+            (bfloat16_bits([0, 0, -10000]), "<u2"),
+        ]:
+            with self.subTest(mask):
+                case = self.make_case(ROUTER, logits=LOGITS, mask=((1, 1, 1, 3), *mask))
+                self.assert_refused(case, ["mask.npy", "additive"])
+
+    def test_bfloat16_is_read_from_safetensors_and_refused_as_integers(self):
+        case = self.make_case(ROUTER)
+        save_bfloat16(case / "logits.safetensors", *LOGITS)
+        save_bfloat16(case / "mask.safetensors", (3,), [1, 1, 0])
+        self.assertEqual(load(self.outputs(case)["ids"]), [3, 2, -1])
+        save(case / "logits.npy", *LOGITS)
+        self.assertEqual(self.launch(case).stderr, "")
+
+        case = self.make_case(ROUTER, logits=noise(3, 4))
+        save_bfloat16(case / "logits.safetensors", *LOGITS)
+        self.assert_refused(case, ["logits.npy", "logits.safetensors", "different arrays"])
+
+        for arrays in {"logits": LOGITS, "bias": noise(4)}, layer_arrays(3, 4):
+            for name, (shape, values) in arrays.items():
+                case = self.make_case(ROUTER, **{**arrays, name: (shape, bfloat16_bits(values), "<u2")})
+                self.assert_refused(case, [f"{name}.npy", "bits of bfloat16"])
+
+    def test_an_input_in_another_form_is_not_ignored(self):
+        for name in (
+            *("mask.npz", "mask.pt", "mask.csv", "mask.npy.gz", "mask.npy.npy", "Mask.npy", "mask.NPY"),
+            *("mask (1).npy", "attention_mask.safetensors", "bias.npz", "expert_biases.npy", "x.npz"),
+        ):
+            case = self.make_case(ROUTER, logits=LOGITS)
+            (case / name).touch()
+            self.assert_refused(case, [name, "would be ignored"])
+        case = self.make_case(ROUTER, logits=LOGITS, bias=((4,), [0] * 4))
+        for name in "mask.py", "._mask.npy", "unmasked.npy", "bias.npz":
+            (case / name).touch()
+        self.assertEqual(load(self.outputs(case)["ids"]), [3, 2, 1])
+
+    def test_no_input_is_overwritten(self):
+        case = self.make_case(ROUTER, ids=noise(3))
+        elsewhere = self.make_case({}, weights=LOGITS)
+        (case / "logits.npy").symlink_to(elsewhere / "weights.npy")
+        (elsewhere / "link").symlink_to(case / "case.json")
+
+        def contents():
+            return {path: path.read_bytes() for folder in (case, elsewhere) for path in folder.iterdir()}
+
+        before = contents()
+        for flag, path in [
+            ("--json", case / "case.json"),
+            ("--json", case / "logits.npy"),
+            ("--json", case / "mask.npy"),
+            ("--json", elsewhere / "link"),
+            ("--out", case),
+            ("--out", case / "new" / ".."),
+            ("--out", elsewhere),
+        ]:
+            with self.subTest(path):
+                command = [REPLAY, "--transport", "threads", case, flag, path]
+                done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+                self.assertEqual((done.returncode, contents()), (2, before), done.stderr)
+                self.assertIn(flag, done.stderr)
+
+    def test_a_folder_holds_the_outputs_of_one_case(self):
+        layer = {**ROUTER, "gate": {"kind": "sam", "groups": 2}, "balance_loss": "first_choice"}
+        cases = [
+            self.make_case(layer, **layer_arrays(3, 4)),
+            self.make_case({**ROUTER, "gate": {"kind": "balanced"}}, logits=LOGITS),
+            self.make_case({**ROUTER, "gate": {"kind": "noisy_top_k"}}, logits=LOGITS),
+            self.make_case({"experts": 2, "placement": {"replicas": 2, "ranks": 2}}, loads=((2,), [1, 8])),
+            self.make_case(ROUTER, logits=LOGITS),
+        ]
+        common = self.make_case({}) / "out"
+        common.mkdir()
+        (common / "notes.npy").write_bytes(b"mine")
+        for case in cases:
+            alone = self.outputs(case)
+            (case / "out").rename(case / "alone")
+            (case / "out").symlink_to(common)
+            self.assertEqual(self.outputs(case), {**alone, "notes": b"mine"})
+
+    def test_a_file_that_no_replay_wrote_is_not_removed(self):
+        case = self.make_case(ROUTER, logits=LOGITS)
+        (case / "out").mkdir()
+        (case / "out" / "y.npy").write_bytes(b"mine")
+        done = self.launch(case)
+        self.assertEqual((done.returncode, os.listdir(case / "out")), (2, ["y.npy"]), done.stderr)
+        self.assertIn("y.npy", done.stderr)
 
     def test_bad_input_gets_one_message_and_no_output(self):
         good = {"experts": 4, "top_k": 2, "gate": SOFTMAX}

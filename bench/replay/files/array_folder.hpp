@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <numeric>
-#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -24,13 +24,17 @@ using bench::to_text;
 /// In a wanted shape: whatever the file has.
 inline constexpr std::int64_t any_extent = -1;
 
-/// Names are without ".npy". `meaning` spells a wanted shape for messages, as "[tokens, experts]".
+/// An array NAME is NAME.npy or NAME.safetensors. `meaning` spells a wanted shape for messages, as "[tokens,
+/// experts]".
 class array_folder {
  public:
-  explicit array_folder(std::filesystem::path path) : path_(std::move(path)) {}
+  explicit array_folder(std::filesystem::path path);
 
-  /// A dangling link counts, so that reading it gives an error.
-  bool has(const std::string& name) const { return exists(std::filesystem::symlink_status(path_of(name))); }
+  /// Refuses a folder that has the array only in a form that is not read, such as NAME.npz.
+  bool has(const std::string& name) const;
+  /// For an array whose absence would change the results unseen. This also refuses a folder that has it only
+  /// under a longer name, such as attention_mask.npy for mask.
+  bool has_optional(const std::string& name) const;
 
   template <class T>
   array<T> read(const std::string& name, const extents& wanted, const char* meaning) {
@@ -63,26 +67,23 @@ class array_folder {
     }
     // [sequence, batch] has as many tokens as [batch, sequence], in another order.
     require(leading.size() <= 1 || batch_.size() <= 1 || leading == batch_, name, "has its tokens as ",
-            to_text(leading), ", but ", first_name_, ".npy has them as ", to_text(batch_), ".");
+            to_text(leading), ", but ", file_of(first_name_), " has them as ", to_text(batch_), ".");
     data.shape = flat;
     return data;
   }
 
   std::int64_t tokens() const { return product(batch_); }
 
-  std::vector<std::string> unread_files() const {
-    std::vector<std::string> names;
-    for (const auto& entry : std::filesystem::directory_iterator(path_)) {
-      const std::filesystem::path name = entry.path().filename();
-      if (name.extension() == ".npy" && !read_.contains(name.stem())) names.push_back(name);
-    }
-    std::ranges::sort(names);
-    return names;
-  }
+  std::string file_of(const std::string& name) const;
+  /// The folder's files that hold arrays, in any format; and those of them that have not been read.
+  std::vector<std::string> array_files() const;
+  std::vector<std::string> unread_files() const;
+  /// The shape and checksum of each array that has been read, by name.
+  const std::map<std::string, std::string>& contents() const { return contents_; }
 
   template <class... Parts>
   void require(bool holds, const std::string& name, const Parts&... parts) const {
-    if (!holds) detail::fail(errc::invalid_argument, path_of(name).string(), " ", parts...);
+    if (!holds) detail::fail(errc::invalid_argument, (path_ / file_of(name)).string(), " ", parts...);
   }
 
  private:
@@ -97,12 +98,21 @@ class array_folder {
     return shape;
   }
 
-  std::filesystem::path path_of(const std::string& name) const { return path_ / (name + ".npy"); }
+  /// Those of NAME.npy and NAME.safetensors that are there.
+  std::vector<std::string> files_of(const std::string& name) const;
+  void refuse_unread(const std::string& file, const std::string& name) const;
 
   template <class T>
   array<T> load(const std::string& name) {
-    read_.insert(name);
-    return bench::read_array<T>(path_of(name));
+    const std::vector<std::string> files = has(name) ? files_of(name) : std::vector{file_of(name)};
+    array<T> data;
+    for (const std::string& file : files) {
+      data = bench::read_array<T>(path_ / file);
+      const std::string content = to_text(data.shape) + " with " + bench::checksum(data.values);
+      require(contents_.try_emplace(name, content).first->second == content, name, "and ", file,
+              " hold different arrays; remove one of them.");
+    }
+    return data;
   }
 
   void require_shape(bool holds, const std::string& name, const extents& shape, const extents& wanted,
@@ -116,7 +126,8 @@ class array_folder {
   }
 
   std::filesystem::path path_;
-  std::set<std::string> read_;
+  std::vector<std::string> files_;
+  std::map<std::string, std::string> contents_;
   std::string first_name_;
   extents batch_;
 };

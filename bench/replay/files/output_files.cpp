@@ -1,5 +1,7 @@
 #include "replay/files/output_files.hpp"
 
+#include <fcntl.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -35,7 +37,21 @@ class staging_folder {
 
 }  // namespace
 
-void write_files(const std::filesystem::path& folder, const output_files& files) {
+folder_lock::folder_lock(const std::filesystem::path& folder) {
+  // Writing reports a folder that cannot be made. Some network file systems have no locks, and are written
+  // without.
+  std::error_code ignored;
+  std::filesystem::create_directories(folder, ignored);
+  descriptor_ = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (descriptor_ >= 0) flock(descriptor_, LOCK_EX);
+}
+
+folder_lock::~folder_lock() {
+  if (descriptor_ >= 0) close(descriptor_);
+}
+
+void write_files(const std::filesystem::path& folder, const output_files& files,
+                 const std::vector<std::string>& outdated) {
   const staging_folder staging(folder);
   for (const auto& [name, bytes] : files) {
     const std::string target = (folder / name).string();
@@ -47,6 +63,9 @@ void write_files(const std::filesystem::path& folder, const output_files& files)
       detail::fail(errc::backend, "cannot write ", target, ": ", std::generic_category().message(errno), ".");
     }
   }
+  // All before the first rename, so that even a process that is killed here leaves no old file beside a new
+  // one.
+  for (const std::string& name : outdated) std::filesystem::remove(folder / name);
   for (const auto& [name, bytes] : files) std::filesystem::rename(staging / name, folder / name);
 }
 

@@ -74,6 +74,12 @@ void settings::allow_only(const std::vector<std::string>& keys) const {
   }
 }
 
+std::string settings::text_without(const std::string& left_out) const {
+  json rest = *object_;
+  rest.erase(left_out);
+  return rest.dump();
+}
+
 bool settings::has(const std::string& key) const {
   return object_->contains(key) && !object_->at(key).is_null();
 }

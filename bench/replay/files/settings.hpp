@@ -22,6 +22,9 @@ class settings {
   /// Refuses any other key.
   void allow_only(const std::vector<std::string>& keys) const;
 
+  /// Without blanks, comments or the key `left_out`, and with its keys in order.
+  std::string text_without(const std::string& left_out) const;
+
   bool has(const std::string& key) const;
   settings object(const std::string& key) const;
   bool flag(const std::string& key, std::optional<bool> fallback = {}) const;
