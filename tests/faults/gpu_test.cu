@@ -83,6 +83,49 @@ TEST_F(Gpu, KernelsGiveUpAloneAndWriteNoStaleOutput) {
   });
 }
 
+TEST_F(Gpu, AKernelThatSpinsWhileTheHostIsSuspendedGoesOn) {
+  // Stands in for SIGSTOP, which stops the watchdog and the late rank, but not a kernel.
+  struct suspension final : detail::watched {
+    std::latch over{1};
+    void look() noexcept override {
+      if (over.try_wait()) return;
+      std::this_thread::sleep_for(1.2 * short_timeout);
+      over.count_down();
+    }
+    void left_alone() noexcept override {}
+  } stop;
+  starting_line built(2);
+  on_ranks(2, [&](const executor& exec, thread_transport& world) {
+    const array<float> mine(exec, std::vector{1.0F + world.rank()}), all(exec, 2);
+    auto comm = make_communicator(exec, world, {.timeout = short_timeout});
+    built.wait();
+    if (world.rank() == 1) {
+      detail::watchdog::add(stop);
+      stop.over.wait();
+      detail::watchdog::remove(stop);
+    }
+    comm.all_gather(mine.view(), all.view());
+    EXPECT_EQ(all.read(), (std::vector<float>{1, 2}));
+    comm.barrier();
+  });
+}
+
+TEST_F(Gpu, TheProbeFindsAWindowWhoseWritesAreLost) {
+  on_ranks(2, [&](const executor& exec, thread_transport& world) {
+    detail::link<detail::cuda_backend> ranks(share_backend(exec), detail::erase(world), {}, {});
+    // Each rank's view of the other's mailboxes is memory that the other never sees.
+    constexpr std::int64_t bytes = detail::meeting::mailbox_bytes(2);
+    const array<std::byte> first(exec, bytes), second(exec, bytes);
+    const array<std::byte*> mailboxes(exec, {first.data(), second.data()}), places(exec, 2);
+    const array<std::uint64_t> held(exec, 2);
+    const std::optional<error> lost =
+        detail::probe_window(ranks, detail::meeting{2, world.rank(), mailboxes.data(), held.data(), 1, 0,
+                                                    mailboxes.data(), places.data()});
+    ASSERT_TRUE(lost.has_value());
+    EXPECT_TRUE(mentions(lost->what(), {"on rank 0", "GPU of rank 1 was lost", "IOMMU"}));
+  });
+}
+
 TEST_F(Gpu, ALateThreadDoesNotWaitForItsPeersGpuWhenItLetsGo) {
   if (gpu_count() < 2) GTEST_SKIP() << "needs two GPUs";
   const layer_case layer = small_layer({.timeout = short_timeout}, 2);

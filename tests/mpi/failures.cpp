@@ -148,6 +148,20 @@ TEST_F(MpiFailure, MessagesToARankThatHasLetGoNeverReachALaterCommunicator) {
   EXPECT_FALSE(alone.poll_notice().has_value());
 }
 
+TEST_F(MpiFailure, ConstructingTheTransportSleepsWhileARankIsLate) {
+  const auto sleeps = [] {
+    rusage usage{};
+    getrusage(RUSAGE_THREAD, &usage);
+    return usage.ru_nvcsw;  // yielding counts as involuntary
+  };
+  if (world_rank() == lost) std::this_thread::sleep_for(timeout / 2);
+  const long before = sleeps();
+  const mpi_transport world(MPI_COMM_WORLD);
+  if (world_rank() != lost) {
+    EXPECT_GT(sleeps() - before, 5);
+  }
+}
+
 TEST_F(MpiFailure, ConstructingTheTransportHasADeadline) {
   MPI_Comm doomed = MPI_COMM_NULL;
   MPI_Comm_dup(MPI_COMM_WORLD, &doomed);

@@ -9,7 +9,8 @@
 #include "support/exchange_checks.hpp"
 #include "support/large.hpp"
 #include "support/mpi_job.hpp"
-#include "support/small_layer.hpp"
+#include "support/shared_order_checks.hpp"
+#include "support/tapped_transport.hpp"
 
 namespace hmoe::test {
 namespace {
@@ -24,12 +25,13 @@ void check_float_layer(mpi_transport& world, const layer_case& layer) {
   layer_check<float>(exec, moe, layer).run();
 }
 
-/// The lines of this process's memory map that are hmoe's shared memory.
+/// The lines of this process's memory map that are hmoe's shared memory, whose files have a number for a
+/// name.
 std::vector<std::string> mapped_segments() {
   std::vector<std::string> lines;
   std::ifstream map("/proc/self/maps");
   for (std::string line; std::getline(map, line);) {
-    if (line.find("/dev/shm/hmoe-") != std::string::npos) lines.push_back(line);
+    if (mentions(line, {"/dev/shm/#"}) || mentions(line, {"/dev/shm/hmoe-"})) lines.push_back(line);
   }
   return lines;
 }
@@ -66,6 +68,25 @@ TEST_F(Large, AMessagePastWhatAnMpiCountHolds) {
 TEST(Mpi, RandomLayersMatchTheOracle) {
   mpi_transport world(MPI_COMM_WORLD);
   for (int seed = 0; seed < 40; ++seed) check_float_layer(world, random_layer(seed, world.size()));
+}
+
+TEST(Mpi, UsersOfOneTransportShareOneOrder) {
+  mpi_transport world(MPI_COMM_WORLD);
+  for (const bool windows : {true, false}) check_shared_order(executor(), world, world, {.windows = windows});
+}
+
+TEST(Mpi, SplitCallsOnTwoTransportsTakeTurnsInMpi) {
+  mpi_transport first(MPI_COMM_WORLD);
+  mpi_transport second(MPI_COMM_WORLD);
+  check_shared_order(executor(), first, second, {.windows = false});
+}
+
+TEST(Mpi, DeviceMemoryIsStagedUnlessTheUserOptsIn) {
+#if !defined(OPEN_MPI) || OMPI_MAJOR_VERSION < 5
+  EXPECT_FALSE(mpi_transport(MPI_COMM_SELF).features().device_memory);
+#endif
+  EXPECT_FALSE(mpi_transport(MPI_COMM_SELF, {.cuda_aware = false}).features().device_memory);
+  EXPECT_TRUE(mpi_transport(MPI_COMM_SELF, {.cuda_aware = true}).features().device_memory);
 }
 
 TEST(Mpi, SubCommunicatorsWorkSideBySideInTheirOwnOrder) {
@@ -123,6 +144,21 @@ TEST(SharedMemory, CarriesEveryRowOnOneNodeAndLeavesNothingBehind) {
   }
   EXPECT_EQ(mapped_segments(), std::vector<std::string>{});
   EXPECT_EQ(open_files(), files);
+}
+
+TEST(SharedMemory, NeverHasANameThatAKilledProcessWouldLeave) {
+  if (world_size() == 1) GTEST_SKIP() << "needs two ranks";
+  mpi_transport inner(MPI_COMM_WORLD);
+  tapped_transport world(inner);
+  int seen = 0;
+  world.before_start = [&](const batch&) {
+    for (const std::string& line : mapped_segments()) {
+      EXPECT_TRUE(mentions(line, {"/dev/shm/#", "(deleted)"}));
+      ++seen;
+    }
+  };
+  make_dispatcher<float>(executor(), world, small_layer({}, world.size()).options);
+  EXPECT_GT(seen, 0);
 }
 
 TEST(SharedMemory, TooLittleOnOneRankMakesAllUseMessages) {

@@ -1,4 +1,6 @@
 // Ranks that stay away or disagree under NCCL.
+#include <cmath>
+
 #include "nccl/fixture.cuh"
 
 namespace hmoe::test {
@@ -64,6 +66,23 @@ TEST_F(NcclFailure, ARankThatSkipsAReplayIsNamed) {
   EXPECT_TRUE(detail::poll_for(detail::default_timeout, [&] { return backend_of(exec).idle(); }));
 }
 
+TEST_F(NcclFailure, AStuckKernelEndsWithoutTheHostWaitingAndLeavesNaN) {
+  nccl_over_mpi_transport world(MPI_COMM_WORLD);
+  const array<float> from(exec, ranks), to(exec, ranks);
+  auto comm =
+      make_communicator(exec, world, {.algorithm = algorithm::flat, .timeout = timeout, .windows = false});
+  comm.barrier();
+  gentle_barrier();
+  if (rank != lost) {
+    comm.all_to_all(from.view(), to.view());
+    // As a full launch queue would, this blocks the caller inside CUDA.
+    for (const float value : to.read()) EXPECT_TRUE(std::isnan(value));
+    EXPECT_TRUE(
+        fails_with(errc::timeout, {"waited 4 s for rank 2", "in all_to_all"}, [&] { comm.synchronize(); }));
+  }
+  gentle_barrier();
+}
+
 TEST_F(NcclFailure, WithoutARollCallTheMessageSaysSo) {
   const detail::mpi_bootstrap start(MPI_COMM_WORLD, detail::default_timeout);
   nccl_transport world(start.id, rank, ranks);
@@ -95,6 +114,18 @@ TEST_F(NcclFailure, ConstructingTheTransportHasADeadline) {
   expect_blame("construct an nccl_transport", [&] {
     const nccl_transport world(start.id, rank, ranks, {.timeout = detail::time_span(0.3)});
   });
+}
+
+TEST(NcclSettings, AnOldLibraryIsRefusedByItsVersion) {
+  EXPECT_TRUE(
+      fails_with(errc::backend, {"2.17.1", "2.18 or newer"}, [] { detail::check_nccl_version(21701); }));
+  EXPECT_TRUE(fails_with(errc::backend, {"2.8.4"}, [] { detail::check_nccl_version(2804); }));
+  EXPECT_NO_THROW(detail::check_nccl_version(21801));
+}
+
+TEST(NcclSettings, TheCapOnMultiprocessorsSurvivesRoundingUp) {
+  for (const auto& [asked, given] : {std::pair{1, 1}, {3, 2}, {16, 16}, {20, 16}})
+    EXPECT_EQ(detail::nccl_config(asked).maxCTAs, given);
 }
 
 TEST(NcclErrors, NameALikelyCauseAndKeepTheNativeCode) {

@@ -3,6 +3,7 @@
 
 #include "nccl/fixture.cuh"
 #include "support/exchange_checks.hpp"
+#include "support/shared_order_checks.hpp"
 
 namespace hmoe::test {
 namespace {
@@ -27,12 +28,14 @@ TEST_F(Nccl, ConformsOverMpi) {
   check_conformance(exec, world, quick);
 }
 
-TEST_F(Nccl, ConformsOnASplitAndLeavesTheUsersCommunicatorAlone) {
+TEST_F(Nccl, ConformsOnTheUsersCommunicatorAndLeavesItAlone) {
   ncclUniqueId id{};
   if (rank == 0) ncclGetUniqueId(&id);
   MPI_Bcast(&id, sizeof id, MPI_BYTE, 0, MPI_COMM_WORLD);
   ncclComm_t users = nullptr;
-  ASSERT_EQ(ncclCommInitRank(&users, ranks, id, rank), ncclSuccess);
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.splitShare = 1;  // so that a split would share its abort
+  ASSERT_EQ(ncclCommInitRankConfig(&users, ranks, id, rank, &config), ncclSuccess);
   {
     nccl_transport world(users, {.max_multiprocessors = 2});
     check_conformance(exec, world, quick);  // which ends in an abort
@@ -51,6 +54,13 @@ TEST_F(Nccl, AllToAllMatchesTheDefinition) {
         make_communicator(exec, world, {.algorithm = scheme, .topology = topology::from_sizes({3, 1})});
     for (const std::int64_t block : {0, 301}) check_collectives(comm, block);
   }
+}
+
+TEST_F(Nccl, UsersOfOneTransportShareOneOrder) {
+  nccl_over_mpi_transport world(MPI_COMM_WORLD);
+  nccl_transport& base = world;
+  EXPECT_EQ(detail::erase(world)->address(), detail::erase(base)->address());
+  check_shared_order(exec, world, base, {.topology = two_by_two()});
 }
 
 TEST_F(Nccl, RandomLayersMatchTheOracle) {

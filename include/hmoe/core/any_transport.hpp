@@ -22,6 +22,8 @@ inline std::string host_name() {
 class any_transport {
  public:
   virtual ~any_transport() = default;
+  /// The same for all users of one transport.
+  virtual const void* address() const = 0;
   virtual int rank() const = 0;
   virtual int size() const = 0;
   virtual void start(const batch& messages) = 0;
@@ -33,6 +35,8 @@ class any_transport {
   virtual bool abandon() = 0;
   virtual bool can_enqueue() const = 0;
   virtual void enqueue(const batch& messages, void* stream) = 0;
+  /// Empty if the transport has none.
+  virtual std::function<void()> interrupter() = 0;
   virtual bool notify(std::string_view notice) = 0;
   virtual std::optional<std::string> poll_notice() = 0;
 };
@@ -45,6 +49,13 @@ class erased_transport final : public any_transport {
  public:
   explicit erased_transport(T& target) : target_(target) {}
 
+  const void* address() const override {
+    // A transport that others derive from names itself, since the two types' addresses may differ.
+    if constexpr (requires { transport_address(target_); })
+      return transport_address(target_);
+    else
+      return std::addressof(target_);
+  }
   int rank() const override { return traits::rank(target_); }
   int size() const override { return traits::size(target_); }
   void start(const batch& messages) override { traits::start(target_, messages); }
@@ -76,6 +87,12 @@ class erased_transport final : public any_transport {
   bool can_enqueue() const override { return has_enqueue; }
   void enqueue([[maybe_unused]] const batch& messages, [[maybe_unused]] void* stream) override {
     if constexpr (has_enqueue) traits::enqueue(target_, messages, stream);
+  }
+  std::function<void()> interrupter() override {
+    if constexpr (requires { traits::interrupter(target_); })
+      return traits::interrupter(target_);
+    else
+      return {};
   }
   bool notify([[maybe_unused]] std::string_view notice) override {
     if constexpr (requires { traits::notify(target_, notice); })

@@ -4,11 +4,14 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <memory_resource>
 #include <new>
 #include <utility>
 #include <vector>
 
+#include <hmoe/core/deferred_release.hpp>
 #include <hmoe/core/error.hpp>
 #include <hmoe/core/limits.hpp>
 #include <hmoe/core/view.hpp>
@@ -47,8 +50,10 @@ class memory_block {
   }
   std::int64_t bytes() const { return bytes_; }
 
-  /// Gives the memory up without freeing it, because a late message may still land there.
-  void abandon() noexcept { data_ = nullptr; }
+  /// Puts the memory on the deferred list for good, because a late message may still land there.
+  void abandon() {
+    if (data_ != nullptr) deferred_releases::add({.held = std::make_shared<memory_block>(std::move(*this))});
+  }
 
  private:
   void swap(memory_block& other) noexcept {
@@ -84,15 +89,23 @@ class carver {
   std::int64_t used_ = 0;
 };
 
-/// A stack of temporary arrays. Blocks are kept until the end, so repeated calls allocate nothing and
-/// captured graphs keep valid pointers.
+/// A stack of temporary arrays. It keeps room for whatever it has held, so repeated calls allocate nothing.
 class scratch_stack {
  public:
-  explicit scratch_stack(std::pmr::memory_resource* resource) : resource_(resource) {}
+  /// When the stack grows, the new block replaces the unused ones if `can_free()` says that no stream or
+  /// graph still needs them. Without `can_free`, all are kept until the end.
+  explicit scratch_stack(std::pmr::memory_resource* resource, std::function<bool()> can_free = {})
+      : resource_(resource), can_free_(std::move(can_free)) {}
 
-  void abandon() noexcept {
-    for (memory_block& block : blocks_) block.abandon();
-    blocks_.clear();
+  /// The `can_free` of memory that only the host uses.
+  static bool always() { return true; }
+
+  /// Abandons each block for which `reachable(block)` holds.
+  template <class Reachable>
+  void abandon_if(const Reachable& reachable) {
+    for (memory_block& block : blocks_) {
+      if (reachable(block)) block.abandon();
+    }
   }
 
  private:
@@ -108,20 +121,28 @@ class scratch_stack {
 
   std::byte* take(std::int64_t bytes, const char* purpose) {
     bytes = round_up(bytes, block_alignment);
-    while (top_.block < blocks_.size() && top_.used + bytes > blocks_[top_.block].bytes()) {
-      top_ = {.block = top_.block + 1};
+    position found = top_;
+    while (found.block < blocks_.size() && found.used + bytes > blocks_[found.block].bytes()) {
+      found = {.block = found.block + 1};
     }
-    if (top_.block >= blocks_.size()) {
-      // Growing by half bounds the number of blocks when requests creep upwards.
-      const std::int64_t grown = blocks_.empty() ? least_block_bytes : blocks_.back().bytes() * 3 / 2;
-      blocks_.emplace_back(resource_, std::max(bytes, grown), purpose);
-      top_ = {.block = blocks_.size() - 1};
+    if (found.block >= blocks_.size()) found = grow(bytes, purpose);
+    top_ = {.block = found.block, .used = found.used + bytes};
+    return blocks_[found.block].data() + found.used;
+  }
+
+  position grow(std::int64_t bytes, const char* purpose) {
+    const std::size_t in_use = top_.block + (top_.used > 0 ? 1 : 0);
+    std::int64_t outgrown = in_use < blocks_.size() ? blocks_.back().bytes() : 0;
+    if (in_use < blocks_.size() && can_free_ && can_free_()) {
+      for (outgrown = 0; blocks_.size() > in_use; blocks_.pop_back()) outgrown += blocks_.back().bytes();
     }
-    top_.used += bytes;
-    return blocks_[top_.block].data() + (top_.used - bytes);
+    // Growing by half bounds the number of allocations when requests creep upwards.
+    blocks_.emplace_back(resource_, std::max({bytes, outgrown * 3 / 2, least_block_bytes}), purpose);
+    return {.block = blocks_.size() - 1};
   }
 
   std::pmr::memory_resource* resource_;
+  std::function<bool()> can_free_;
   std::vector<memory_block> blocks_;
   position top_;
 };

@@ -4,6 +4,7 @@
 
 #include <concepts>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -101,6 +102,14 @@ struct transport_traits {
     requires requires { t.enqueue(b, stream); }
   {
     t.enqueue(b, stream);
+  }
+  /// A function that makes the work of `enqueue` end, unfinished; the transport is then past use. hmoe calls
+  /// it from another thread when a batch misses its deadline, at any time, even after the transport has
+  /// ended.
+  static std::function<void()> interrupter(T& t)
+    requires requires { t.interrupter(); }
+  {
+    return t.interrupter();
   }
   /// Sends a short notice to every other rank, outside any batch and without waiting. Returns whether it
   /// could. Roll calls use it, after a failure.

@@ -14,6 +14,7 @@
 #include <hmoe/core/memory.hpp>
 #include <hmoe/core/per_thread.hpp>
 #include <hmoe/cuda/event.hpp>
+#include <hmoe/cuda/rank_threads.hpp>
 #include <hmoe/cuda/runtime.hpp>
 
 namespace hmoe::detail {
@@ -55,7 +56,11 @@ class cuda_backend {
   /// Memory that the host reads, and that copies to and from the executor are fastest with.
   static std::pmr::memory_resource* host_memory() { return pinned_memory(); }
   /// The calling thread's.
-  scratch_stack& scratch() { return callers_.own(memory_).scratch; }
+  scratch_stack& scratch() {
+    caller& own = callers_.own(this);
+    own.captured = own.captured || capturing();
+    return own.scratch;
+  }
 
   /// Enqueues a copy within the executor's memory, or between it and the host's.
   void copy(void* to, const void* from, std::int64_t bytes) const {
@@ -120,13 +125,13 @@ class cuda_backend {
   static constexpr int blocks_per_multiprocessor = 64;
 
   struct caller {
-    explicit caller(std::pmr::memory_resource* memory) : scratch(memory) {}
-    bool idle() const {
-      const relaxed_capture relaxed;  // some thread may be capturing, which the query does not disturb
-      return !latest || !latest->pending();
-    }
+    explicit caller(const cuda_backend* backend)
+        : scratch(backend->memory(),
+                  [this, backend] { return !captured && idle() && backend->can_free_now(); }) {}
+    bool idle() const { return !latest || !latest->pending(); }
 
     scratch_stack scratch;
+    bool captured = false;             ///< Whether a graph may point into `scratch`.
     std::optional<cuda_event> latest;  ///< After the thread's latest work on its own stream.
   };
 
@@ -134,9 +139,15 @@ class cuda_backend {
   /// the next user of its scratch space.
   void mark_own_stream() const {
     if (stream() != cudaStreamPerThread || capturing()) return;
-    std::optional<cuda_event>& latest = callers_.own(memory_).latest;
+    std::optional<cuda_event>& latest = callers_.own(this).latest;
     if (!latest) latest.emplace();
     latest->record(cudaStreamPerThread);
+  }
+
+  /// It does not wait for the stream, so a busy one keeps its blocks until the scratch space next grows.
+  bool can_free_now() const {
+    const relaxed_capture relaxed;
+    return gpu_rank_thread::alone_on_gpu() && idle();
   }
 
   int attribute(cudaDeviceAttr which) const {

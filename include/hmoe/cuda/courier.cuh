@@ -7,11 +7,15 @@
 #include <algorithm>
 #include <chrono>
 #include <cstring>
+#include <memory>
+#include <optional>
 #include <vector>
 
 #include <hmoe/cuda/backend.cuh>
 #include <hmoe/cuda/event.hpp>
+#include <hmoe/cuda/rank_threads.hpp>
 #include <hmoe/cuda/steps.cuh>
+#include <hmoe/cuda/stream_deadline.cuh>
 #include <hmoe/exchange/courier.hpp>
 #include <hmoe/kernels/watch.cuh>
 
@@ -27,25 +31,42 @@ class courier<cuda_backend> {
     ~range() { nvtxRangePop(); }
   };
 
-  courier(cuda_backend& backend, channel& peers, std::pmr::memory_resource* memory)
-      : peers_(peers),
+  courier(const std::shared_ptr<cuda_backend>& backend, channel& peers, std::pmr::memory_resource* memory)
+      : backend_(backend),
+        calling_(backend.get()),
+        peers_(peers),
         neighbours_(peers.nodes().ranks_of(peers.nodes().node_of(peers.rank()))),
         pinned_(pinned_memory(), peers.danger(), true),
-        staging_(&pinned_),
+        staging_(&pinned_, [this] { return gpu_rank_thread::alone_in_process() && settled(); }),
         reports_(&pinned_,
                  std::int64_t{sizeof(kernels::fault_report)} +
                      std::ssize(neighbours_) * std::int64_t{sizeof(kernels::neighbour_report)},
                  "a status"),
-        words_(memory, (peers.size() + 2) * std::int64_t{sizeof(std::uint64_t)}, "a word per rank"),
+        words_(memory, (first_tag + 1 + peers.size()) * std::int64_t{sizeof(std::uint64_t)},
+               "a word per rank"),
         unconfirmed_(peers.size()),
         captured_(peers.size()) {
     std::memset(reports_.data(), 0, reports_.bytes());
-    backend.zero(words_.data(), words_.bytes());
-    if (peers.size() == 1) return;
-    for (const void* kernel : linked_kernels()) {
-      cudaFuncAttributes unused{};
-      check_cuda(cudaFuncGetAttributes(&unused, kernel), "to load the kernels");
+    backend->zero(words_.data(), words_.bytes());
+    deferred_releases::sweep(backend->device(), backend);
+    peers.danger()->watch_gpu(backend->device(), [latest = latest_, last = last_on_executor_] {
+      return !latest->pending() && !last->pending();
+    });
+    if (peers.size() > 1) {
+      load_kernels();
+      rank_thread_.emplace();
+      deadline_.emplace(peers, *report(), std::span(neighbour_reports(), neighbours_.size()));
     }
+    peers.after_failure([this] {
+      note_work(*calling_);
+      note_work(*backend_);
+    });
+  }
+
+  /// The `lender` of the executor's memory: none for our own resource, which is never destroyed.
+  static std::optional<std::weak_ptr<void>> lender(const std::shared_ptr<cuda_backend>& backend) {
+    if (backend->memory() == device_memory()) return std::nullopt;
+    return backend;
   }
 
   /// Whether messages need no help from the host.
@@ -54,16 +75,14 @@ class courier<cuda_backend> {
 
   void exchange(cuda_backend& on, const message_list& messages) {
     if (messages.empty()) return;
-    stopping_on_failure([&] {
-      if (can_capture()) {
-        enqueue(on, messages);
-      } else if (peers_.features().device_memory) {
-        settle(on);
-        peers_.exchange(messages);
-      } else {
-        stage(on, messages);
-      }
-    });
+    if (can_capture()) {
+      enqueue(on, messages);
+    } else if (peers_.features().device_memory) {
+      settle(on);
+      peers_.exchange(messages);
+    } else {
+      stage(on, messages);
+    }
   }
 
   void meet(cuda_backend& on, const meeting& where) {
@@ -80,16 +99,15 @@ class courier<cuda_backend> {
       on.synchronize();
       return;
     }
-    stopping_on_failure([&] {
-      peers_.wait(
-          [&] {
-            const bool idle =
-                peers_.guarded([&] { return (!can_capture() || peers_.transport().test()) && on.idle(); });
-            check();
-            return idle;
-          },
-          [&](std::vector<int>& awaited) { suspects(awaited); });
-    });
+    peers_.wait(
+        [&] {
+          check();  // first, since it knows why a batch was interrupted
+          const bool idle =
+              peers_.guarded([&] { return (!can_capture() || peers_.transport().test()) && on.idle(); });
+          check();
+          return idle;
+        },
+        [&](std::vector<int>& awaited) { suspects(awaited); });
     unconfirmed_ = captured_;
   }
 
@@ -97,26 +115,58 @@ class courier<cuda_backend> {
   void check() {
     const auto found = static_cast<kernels::fault>(load_acquire(&report()->found));
     if (found == kernels::fault::none || peers_.poisoned()) return;
+    peers_.join();
+    peers_.check_usable();
     std::vector<int> awaited;
     suspects(awaited);
-    stopping_on_failure([&] {
-      peers_.give_up(found == kernels::fault::deadline ? alarm::deadline : alarm::mismatch, awaited,
-                     report()->during);
-    });
+    peers_.give_up(found == kernels::fault::deadline ? alarm::deadline : alarm::mismatch, awaited,
+                   report()->during);
+  }
+
+  /// Puts the call after the latest one of any user of the transport, if that was on another stream.
+  void begin_call(cuda_backend& on) {
+    calling_ = &on;
+    if (peers_.size() == 1) return;
+    capture_ = capture_of(on.stream());
+    ever_captured_ = ever_captured_ || capture_ != 0;
+    const call_order::stream_position& previous = peers_.order().latest_on_gpu(capture_ != 0);
+    // One handle of the per-thread stream names a stream on each thread.
+    if (previous.event && previous.capture == capture_ &&
+        (previous.stream != on.stream() || on.stream() == cudaStreamPerThread)) {
+      static_cast<const cuda_event*>(previous.event.get())->hold(on.stream());
+    }
   }
 
   void finish_call(cuda_backend& on) {
-    if (peers_.size() > 1 && !on.capturing()) latest_.record(on.stream());
+    calling_ = backend_.get();
+    if (peers_.size() == 1) return;
+    const std::shared_ptr<const cuda_event>& end = capture_ != 0 ? latest_captured_ : latest_;
+    end->record(on.stream());
+    peers_.order().latest_on_gpu(capture_ != 0) = {end, on.stream(), capture_};
   }
 
-  /// Before the memory is freed: waits for the latest call, or else has the memory abandoned.
-  void drain() noexcept {
-    if (!peers_.poisoned() && poll_for(peers_.timeout(), [&] { return !latest_.pending(); }) &&
-        load_acquire(&report()->found) == 0) {
-      return;
+  /// After a failure: the object's memory is not to be freed before what is now on this stream has ended.
+  void note_work(cuda_backend& on) noexcept {
+    try {
+      if (!on.capturing()) (&on == backend_.get() ? last_on_executor_ : latest_)->record(on.stream());
+    } catch (const error&) {  // NOLINT(bugprone-empty-catch): a GPU that has failed runs nothing more
     }
-    store_release(&report()->stop, 1);
-    peers_.danger()->poisoned = true;
+  }
+
+  /// Inside a call: whether scratch space of earlier calls may be freed. It may wait for the stream.
+  bool ready_to_free() {
+    return peers_.size() > 1 && !ever_captured_ && gpu_rank_thread::alone_on_gpu() && settled();
+  }
+
+  /// Before the memory is freed: waits for the latest call, or else leaves the memory to the deferred list.
+  void drain() noexcept {
+    if (peers_.order().inherited()) return;
+    if (peers_.poisoned() || !poll_for(peers_.timeout(), [&] { return !latest_->pending(); })) {
+      store_release(&report()->stop, 1);
+      peers_.danger()->poisoned = true;
+    } else {
+      deferred_releases::sweep(current_device(), backend_);
+    }
   }
 
   void add_waits(std::vector<peer_counters>& counters) const {
@@ -129,22 +179,27 @@ class courier<cuda_backend> {
   }
 
  private:
+  // Indices in `words_`, after the halted flag.
+  static constexpr std::int64_t batch_count = 1;
+  static constexpr std::int64_t first_tag = 2;
+
+  static void load_kernels() {
+    for (const void* kernel : linked_kernels()) {
+      cudaFuncAttributes unused{};
+      check_cuda(cudaFuncGetAttributes(&unused, kernel), "to load the kernels");
+    }
+  }
+
+  bool settled() {
+    settle(*calling_);
+    return true;
+  }
+
   kernels::fault_report* report() const { return reports_.data<kernels::fault_report>(); }
   kernels::neighbour_report* neighbour_reports() const {
     return reinterpret_cast<kernels::neighbour_report*>(report() + 1);
   }
   kernels::alarm_bell bell() const { return {words_.data<std::int32_t>(), report(), peers_.current()}; }
-
-  /// Frees the stream from a spin that can no longer succeed.
-  template <class Body>
-  void stopping_on_failure(const Body& body) {
-    try {
-      body();
-    } catch (...) {
-      store_release(&report()->stop, 1);
-      throw;
-    }
-  }
 
   /// The neighbours that a meeting is waiting for; failing that, the peers of batches not known to be over.
   void suspects(std::vector<int>& awaited) const {
@@ -161,10 +216,11 @@ class courier<cuda_backend> {
     for (const outgoing_message& message : messages.sends) unconfirmed_[message.peer] = true;
     for (const incoming_message& message : messages.receives) unconfirmed_[message.peer] = true;
     if (on.capturing()) captured_ = unconfirmed_;
-    std::uint64_t* const sent = words_.data<std::uint64_t>() + 1;  // after the halted flag
-    run(on, each(1, kernels::write_tag{sent, bell()}));
+    std::uint64_t* const sent = words_.data<std::uint64_t>() + first_tag;
+    run(on, each(1, kernels::write_tag{sent, words_.data<std::uint64_t>() + batch_count, bell()}));
     const int tags = peers_.enqueue(messages, {sent, sent + 1}, on.stream());
-    run(on, each(tags, kernels::check_tag{sent + 1, bell()}));
+    run_in_one_block(on, each(1, kernels::close_batch{bell()}),
+                     each(tags, kernels::check_tag{sent + 1, bell()}));
   }
 
   void stage(cuda_backend& on, const message_list& messages) {
@@ -189,16 +245,24 @@ class courier<cuda_backend> {
     }
   }
 
+  std::shared_ptr<cuda_backend> backend_;
+  cuda_backend* calling_;  // in a split call, the second stream's
   channel& peers_;
   std::span<const int> neighbours_;
   guarded_memory pinned_;
   scratch_stack staging_;
   memory_block reports_;
-  memory_block words_;  // the halted flag, the tag sent, and the tags received
+  memory_block words_;  // the halted flag, the count of batches, the tag sent, and the tags received
   std::vector<bool> unconfirmed_;
   std::vector<bool> captured_;  // never confirmed, since a graph may be replayed at any time
   message_list staged_;
-  cuda_event latest_;
+  std::shared_ptr<const cuda_event> latest_ = std::make_shared<cuda_event>();
+  std::shared_ptr<const cuda_event> latest_captured_ = std::make_shared<cuda_event>();
+  std::shared_ptr<const cuda_event> last_on_executor_ = std::make_shared<cuda_event>();  // after a failure
+  std::uint64_t capture_ = 0;  // that of the current call
+  bool ever_captured_ = false;
+  std::optional<gpu_rank_thread> rank_thread_;
+  std::optional<stream_deadline> deadline_;
 };
 
 }  // namespace hmoe::detail

@@ -13,7 +13,7 @@ class cuda_event {
   cuda_event(const cuda_event&) = delete;
   cuda_event& operator=(const cuda_event&) = delete;
   ~cuda_event() {
-    if (cudaEventDestroy(event_) != cudaSuccess) cudaGetLastError();
+    if (!process_.inherited() && cudaEventDestroy(event_) != cudaSuccess) cudaGetLastError();
   }
 
   void record(cudaStream_t stream) const {
@@ -23,9 +23,13 @@ class cuda_event {
   void hold(cudaStream_t stream) const {
     check_cuda(cudaStreamWaitEvent(stream, event_, 0), "to join streams");
   }
-  bool pending() const noexcept { return cudaEventQuery(event_) == cudaErrorNotReady; }
+  bool pending() const noexcept {
+    const relaxed_capture relaxed;  // some thread may be capturing, which the query does not disturb
+    return cudaEventQuery(event_) == cudaErrorNotReady;
+  }
 
  private:
+  process_mark process_;
   cudaEvent_t event_ = nullptr;
 };
 
@@ -41,12 +45,13 @@ class cuda_stream {
   cuda_stream(const cuda_stream&) = delete;
   cuda_stream& operator=(const cuda_stream&) = delete;
   ~cuda_stream() {
-    if (cudaStreamDestroy(stream_) != cudaSuccess) cudaGetLastError();
+    if (!process_.inherited() && cudaStreamDestroy(stream_) != cudaSuccess) cudaGetLastError();
   }
 
   cudaStream_t get() const { return stream_; }
 
  private:
+  process_mark process_;
   cudaStream_t stream_ = nullptr;
 };
 

@@ -4,10 +4,12 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <memory_resource>
 #include <new>
 
 #include <hmoe/core/error.hpp>
+#include <hmoe/core/process.hpp>
 
 namespace hmoe::detail {
 
@@ -58,11 +60,7 @@ class relaxed_capture {
 template <bool Pinned>
 class cuda_resource final : public std::pmr::memory_resource {
  public:
-  static std::pmr::memory_resource* get() {
-    // Never destroyed: the user's static objects may free through it at exit.
-    static auto* const resource = new cuda_resource;
-    return resource;
-  }
+  static std::pmr::memory_resource* get() { return &process_wide<cuda_resource>(); }
 
  private:
   void* do_allocate(std::size_t bytes, std::size_t /*alignment*/) override {
@@ -79,15 +77,33 @@ class cuda_resource final : public std::pmr::memory_resource {
     return data;
   }
   void do_deallocate(void* data, std::size_t /*bytes*/, std::size_t /*alignment*/) override {
+    if (process_.inherited()) return;  // a forked child cannot use CUDA
     const relaxed_capture relaxed;
     // This fails once the runtime has shut down, and then the memory is gone anyway.
     if ((Pinned ? cudaFreeHost(data) : cudaFree(data)) != cudaSuccess) cudaGetLastError();
   }
   bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
+
+  process_mark process_;
 };
 
 inline std::pmr::memory_resource* device_memory() { return cuda_resource<false>::get(); }
 inline std::pmr::memory_resource* pinned_memory() { return cuda_resource<true>::get(); }
+
+/// Negative if CUDA cannot tell, as after it has shut down.
+inline int current_device() noexcept {
+  int device = -1;
+  if (cudaGetDevice(&device) != cudaSuccess) cudaGetLastError();
+  return device;
+}
+
+/// Names the graph capture that the stream is in; 0 if none.
+inline std::uint64_t capture_of(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  unsigned long long id = 0;
+  check_cuda(cudaStreamGetCaptureInfo(stream, &status, &id), "to query the stream");
+  return status == cudaStreamCaptureStatusNone ? 0 : id + 1;
+}
 
 /// Whether everything enqueued on the stream has finished.
 inline bool stream_idle(cudaStream_t stream) {

@@ -23,7 +23,12 @@ class side_lane<Backend> {
   std::uint64_t submit(const transfer& job) {
     forked_.record(link_.backend().stream());
     forked_.hold(stream_.get());
-    mover_.perform(backend_, job);
+    try {
+      mover_.perform(backend_, job);
+    } catch (...) {
+      join_after_failure();
+      throw;
+    }
     done_[++submitted_ % done_.size()].record(stream_.get());
     return submitted_;
   }
@@ -40,6 +45,15 @@ class side_lane<Backend> {
  private:
   /// With more calls in flight, a wait merely covers later ones too.
   static constexpr std::size_t events = 8;
+
+  /// There is no ticket to wait for, but the failed call has still put NaN in its outputs.
+  void join_after_failure() noexcept {
+    try {
+      forked_.record(stream_.get());
+      forked_.hold(link_.backend().stream());
+    } catch (const error&) {  // NOLINT(bugprone-empty-catch): the first failure is the one to report
+    }
+  }
 
   link<Backend>& link_;
   mover<Backend>& mover_;

@@ -26,6 +26,7 @@ class pending {
 
   pending(pending&& other) noexcept { *this = std::move(other); }
   pending& operator=(pending&& other) noexcept {
+    if (this == &other) return *this;
     finish_quietly();
     core_ = std::move(other.core_);
     request_ = std::exchange(other.request_, std::nullopt);
@@ -38,7 +39,8 @@ class pending {
   /// Once. On the host it blocks, with the deadline; on a GPU it makes the executor's stream wait.
   auto wait() {
     if (!request_)
-      detail::fail(errc::invalid_argument, "this split call was already waited for, or never began.");
+      detail::fail(errc::invalid_argument,
+                   "this split call was already waited for, was moved from, or never began.");
     const detail::request<backend_type> asked = *std::move(request_);
     request_.reset();
     std::exchange(core_, nullptr)->wait(ticket_);

@@ -1,10 +1,12 @@
-// Where split calls run, in order, beside the caller's own work. On the host it is a thread; CUDA has a
-// stream.
+// Where split calls run, in their transport's order, beside the caller's own work. On the host it is a
+// thread; CUDA has a stream.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <exception>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -26,43 +28,45 @@ class side_lane {
   side_lane(const side_lane&) = delete;
   side_lane& operator=(const side_lane&) = delete;
   ~side_lane() {
-    if (!worker_.joinable()) return;
-    {
-      const std::lock_guard lock(mutex_);
-      closing_ = true;
+    if (!worker_) return;
+    if (order().inherited()) {
+      // A forked child has no thread to end, and the thread's locks may be held for good.
+      deferred_releases::add({.held = std::move(worker_)});
+      return;
     }
-    changed_.notify_all();
-    worker_.join();
+    {
+      const std::lock_guard lock(worker_->mutex);
+      worker_->closing = true;
+    }
+    worker_->changed.notify_one();
+    worker_->thread.join();
   }
 
   /// Returns a ticket to wait for. If the transport allows no other thread, the work is done here and now.
   std::uint64_t submit(const transfer& job) {
-    if (!threaded_) {
+    if (!threaded_ || order().inherited()) {
       mover_.perform(link_.backend(), job);
       return 0;
     }
-    if (!worker_.joinable()) {
-      queue_.reserve(usual_depth);
-      worker_ = std::thread([this] { work(); });
-    }
+    if (!worker_) start_worker();
     {
-      const std::lock_guard lock(mutex_);
-      queue_.push_back(job);
+      const std::lock_guard lock(worker_->mutex);
+      // The turn comes last, because one that is taken must be ended.
+      worker_->queue.push_back({job, 0});
+      worker_->queue.back().turn = order().take_turn();
+      submitted_ = worker_->queue.back().turn + 1;
     }
-    changed_.notify_all();
-    return ++submitted_;
+    worker_->changed.notify_one();
+    return submitted_;
   }
 
   /// The worker's own waits have the deadline.
   void wait(std::uint64_t ticket) {
-    if (ticket <= joined_) return;
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return finished_ >= ticket; });
-    if (failure_ && ticket >= first_failed_) {
+    order().await_turn(ticket);
+    if (ticket >= first_failed_) {
       reported_ = true;
       std::rethrow_exception(failure_);
     }
-    joined_ = ticket;
   }
 
   /// Throws a failure that no `wait` has thrown yet.
@@ -71,40 +75,56 @@ class side_lane {
   }
 
   /// Before the caller's thread uses the link again. A failure shows there as poison.
-  void join() {
-    if (submitted_ == joined_) return;
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return finished_ == submitted_; });
-    if (!failure_) joined_ = submitted_;
-  }
+  void join() { order().await_turn(submitted_); }
 
  private:
   /// More than a pipeline keeps in flight, so that timing never decides whether the queue allocates.
   static constexpr std::size_t usual_depth = 8;
+  static constexpr std::uint64_t no_ticket = UINT64_MAX;
 
-  void work() {
-    std::unique_lock lock(mutex_);
+  /// Its ticket is the next turn, which comes when it has ended.
+  struct queued {
+    transfer job;
+    std::uint64_t turn;
+  };
+
+  struct worker {
+    std::mutex mutex;
+    std::condition_variable changed;
+    std::vector<queued> queue;
+    bool closing = false;
+    std::thread thread;
+  };
+
+  call_order& order() const { return link_.peers().order(); }
+
+  void start_worker() {
+    auto made = std::make_unique<worker>();
+    made->queue.reserve(usual_depth);
+    made->thread = std::thread([this, own = made.get()] { work(*own); });
+    worker_ = std::move(made);
+  }
+
+  void work(worker& own) {
     while (true) {
-      changed_.wait(lock, [&] { return closing_ || !queue_.empty(); });
-      if (queue_.empty()) return;
-      const transfer job = queue_.front();
-      queue_.erase(queue_.begin());
+      std::unique_lock lock(own.mutex);
+      own.changed.wait(lock, [&] { return own.closing || !own.queue.empty(); });
+      if (own.queue.empty()) return;
+      const queued next = own.queue.front();
+      own.queue.erase(own.queue.begin());
       lock.unlock();
-      std::exception_ptr failure;
+      order().await_turn(next.turn);
       link_.peers().set_background(true);
       try {
-        mover_.perform(backend_, job);
+        mover_.perform(backend_, next.job);
       } catch (...) {
-        failure = std::current_exception();
+        if (first_failed_ == no_ticket) {
+          failure_ = std::current_exception();
+          first_failed_ = next.turn + 1;
+        }
       }
       link_.peers().set_background(false);
-      lock.lock();
-      ++finished_;
-      if (failure && !failure_) {
-        failure_ = failure;
-        first_failed_ = finished_;
-      }
-      changed_.notify_all();
+      order().end_turn();
     }
   }
 
@@ -113,17 +133,10 @@ class side_lane {
   Backend backend_;
   bool threaded_;
   std::uint64_t submitted_ = 0;
-  std::uint64_t joined_ = 0;
   bool reported_ = false;
-  std::thread worker_;
-
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::vector<transfer> queue_;
-  std::uint64_t finished_ = 0;
   std::exception_ptr failure_;
-  std::uint64_t first_failed_ = 0;
-  bool closing_ = false;
+  std::atomic<std::uint64_t> first_failed_ = no_ticket;  // set after `failure_`
+  std::unique_ptr<worker> worker_;
 };
 
 }  // namespace hmoe::detail

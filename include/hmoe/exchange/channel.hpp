@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <thread>
@@ -11,6 +12,7 @@
 #include <hmoe/core/any_transport.hpp>
 #include <hmoe/core/call.hpp>
 #include <hmoe/core/open_files.hpp>
+#include <hmoe/exchange/call_order.hpp>
 #include <hmoe/exchange/guarded_memory.hpp>
 #include <hmoe/exchange/options.hpp>
 #include <hmoe/exchange/roll_call.hpp>
@@ -47,6 +49,7 @@ class channel {
  public:
   channel(std::unique_ptr<any_transport> transport, time_span timeout)
       : transport_(std::move(transport)),
+        order_(call_order::of(*transport_)),
         rank_(transport_->rank()),
         size_(transport_->size()),
         features_(transport_->features()),
@@ -71,7 +74,9 @@ class channel {
   const std::shared_ptr<hazard>& danger() const { return hazard_; }
   /// Host memory that is safe to receive into.
   std::pmr::memory_resource* heap() { return &heap_; }
-  bool poisoned() const { return !poison_.empty(); }
+  call_order& order() const { return *order_; }
+  /// Whether this or any other user of the transport has failed.
+  bool poisoned() const { return order_->failed(); }
 
   /// Takes on what the ranks agreed at construction.
   void adopt(topology nodes, std::uint64_t object, std::int64_t network_message_bytes) {
@@ -80,15 +85,26 @@ class channel {
     features_.network_message_bytes = network_message_bytes;
   }
 
-  /// A background thread naps between polls, to leave the core to the work that it hides behind.
+  /// Whether a split call's thread, which has its turn, is the caller. It naps between polls, to leave the
+  /// core to the work that it hides behind.
   void set_background(bool background) { background_ = background; }
 
+  /// Waits for the split calls that any user of the transport has begun on the host.
+  void join() {
+    if (!background_) order_->await_all();
+  }
+
+  /// `then` runs after a failure of this channel's, once the transport has been abandoned.
+  void after_failure(std::function<void()> then) { after_failure_ = std::move(then); }
+
   void check_usable() const {
+    require(size_ == 1 || !order_->inherited(),
+            "this object belongs to the process that made it; a forked child may only destroy it.");
     if (poisoned()) {
       fail(errc::poisoned,
            "this object cannot be used after an earlier failure; build a new one on a new transport. The "
            "failure: ",
-           poison_.c_str());
+           order_->cause().c_str());
     }
   }
 
@@ -106,11 +122,13 @@ class channel {
     auto* const words = tags_.data<std::uint64_t>();
     words[0] = current_.tag();
     const int tags = prepare(messages, {words, words + 1}, !features_.matches_tags);
+    batch_in_flight_ = true;
     guarded([&] { transport_->start(prepared()); });
     wait([&] { return guarded([&] { return transport_->test(); }); },
          [&](std::vector<int>& peers) {
            if (!transport_->waiting_for(peers)) peers_of_batch(peers);
          });
+    batch_in_flight_ = false;
     for (int i = 0; i < tags; ++i) {
       if (words[1 + i] != words[0]) give_up(alarm::mismatch, {tag_sender(words + 1 + i)}, current_);
     }
@@ -132,7 +150,7 @@ class channel {
     for (int poll = 0; poll < eager_polls; ++poll) {
       if (done()) return;
     }
-    const stopwatch watch;
+    wait_clock watch(timeout_);
     time_span charged{0};
     while (true) {
       if (background_ || charged > restless_wait)
@@ -174,6 +192,8 @@ class channel {
   /// Leaves in the middle of a collective call: tells the peers, so that they need not wait for their
   /// deadline.
   void desert(const std::string& cause) noexcept {
+    if (order_->inherited()) return;
+    join();
     if (poisoned()) return;
     try {
       notice mine{
@@ -193,6 +213,11 @@ class channel {
       if (poisoned()) throw;
       const auto* const ours = dynamic_cast<const error*>(&failure);
       if (ours != nullptr && ours->code() == errc::out_of_order) give_up(alarm::mismatch, {}, current_);
+      if (order_->batch_overdue.exchange(false)) {
+        awaited_.clear();
+        peers_of_batch(awaited_);
+        give_up(alarm::deadline, awaited_, current_);
+      }
       const error named = as_error(failure);
       std::string cause = cause_of(named);
       if (const std::string trouble = open_file_trouble(); !trouble.empty()) cause += " It " + trouble;
@@ -227,12 +252,25 @@ class channel {
   batch prepared() const { return {wire_.sends, wire_.receives, current_.tag()}; }
 
   void poison(const std::string& cause) noexcept {
-    poison_ = cause.empty() ? "unknown" : cause;
-    hazard_->poisoned = true;
-    try {
-      hazard_->late_messages = !transport_->abandon();
-    } catch (...) {
+    if (poisoned()) return;
+    order_->fail(cause);
+    // An enqueued batch ends with its stream, so only one that was started can land later.
+    if (!abandon_transport() && batch_in_flight_) {
+      for (const auto& [peer, data, bytes] : wire_.sends)
+        hazard_->unfinished.emplace_back(static_cast<const std::byte*>(data), bytes);
+      for (const auto& [peer, data, bytes] : wire_.receives)
+        hazard_->unfinished.emplace_back(static_cast<const std::byte*>(data), bytes);
       hazard_->late_messages = true;
+    }
+    if (after_failure_) after_failure_();
+    hazard_->poisoned = true;
+  }
+
+  bool abandon_transport() noexcept {
+    try {
+      return transport_->abandon();
+    } catch (...) {
+      return false;
     }
   }
 
@@ -279,6 +317,7 @@ class channel {
   }
 
   std::unique_ptr<any_transport> transport_;
+  std::shared_ptr<call_order> order_;
   int rank_;
   int size_;
   transport_features features_;
@@ -286,7 +325,8 @@ class channel {
   topology nodes_;
   call current_;
   bool background_ = false;
-  std::string poison_;
+  bool batch_in_flight_ = false;
+  std::function<void()> after_failure_;
   std::shared_ptr<hazard> hazard_ = std::make_shared<hazard>();
   guarded_memory heap_{std::pmr::new_delete_resource(), hazard_, false};
   memory_block tags_;

@@ -13,6 +13,7 @@
 #include <hmoe/core/check.hpp>
 #include <hmoe/core/executor.hpp>
 #include <hmoe/core/host_pointer.hpp>
+#include <hmoe/core/steps.hpp>
 #include <hmoe/exchange/calibration.hpp>
 #include <hmoe/exchange/dense.hpp>
 #include <hmoe/exchange/ragged.hpp>
@@ -29,21 +30,29 @@ auto as_bytes(vector_view<T> view) {
   return vector_view<byte>{reinterpret_cast<byte*>(view.data), view.size * std::int64_t{sizeof(T)}};
 }
 
-struct repeated_block {
-  const std::byte* from;
-  std::byte* to;
-  std::int64_t bytes;
-  HMOE_HOST_DEVICE block_copy operator()(std::int64_t i) const { return {to + i * bytes, from, bytes}; }
+/// By worker. All-ones bytes are NaN in every floating-point type.
+struct fill_failed_output {
+  /// The step follows every call on a GPU and nearly always does nothing, so it is small.
+  static constexpr std::int64_t workers = 1024;
+
+  vector_view<std::byte> output;
+  const std::int32_t* halted;  // null to fill in any case
+
+  HMOE_HOST_DEVICE void operator()(std::int64_t worker) const {
+    if (halted != nullptr && *halted == 0) return;
+    for (std::int64_t i = worker; i < output.size; i += workers) output.data[i] = std::byte{0xff};
+  }
 };
 
 }  // namespace detail
 
 /// Collective operations among the ranks of a transport. All ranks make the same calls in the same order,
-/// from one thread at a time. Views are in the executor's memory, and calls are ordered on its stream. Memory
-/// for relaying grows on first use, and is then reused.
+/// from one thread at a time. A call first waits for split calls on the same transport. Views are in the
+/// executor's memory, and calls are ordered on its stream. Memory for relaying grows with use, and is reused.
 ///
 /// After a timeout or a backend failure the object is poisoned, and the views of the failed call must stay
-/// alive until the process ends: a late message may still land in them.
+/// alive until the process ends: a late message may still land in them. A call that fails on a GPU fills its
+/// output with all-ones bytes, which are NaN. Every call on a moved-from object throws `invalid_argument`.
 template <hmoe::executor Executor>
 class communicator {
   using backend_type = typename Executor::backend_type;
@@ -54,7 +63,7 @@ class communicator {
   communicator(const Executor& exec, Transport& world, const exchange_options& options = {})
       : state_(std::make_unique<state>(exec, detail::erase(world), options)) {}
 
-  const Executor& executor() const { return state_->exec; }
+  const Executor& executor() const { return live().exec; }
   int rank() const { return ranks().rank(); }
   int size() const { return ranks().size(); }
   const hmoe::topology& topology() const { return ranks().nodes(); }
@@ -68,9 +77,11 @@ class communicator {
                     " equal blocks.");
     const std::int64_t bytes = detail::as_bytes(send).size / size();
     ranks().check_capture(backend(), "all_to_all", state_->dense.sends_messages(bytes));
-    collective({.what = detail::operation::all_to_all, .bytes = bytes, .form = sizeof(T)}, [&] {
-      state_->dense.all_to_all(backend(), detail::as_bytes(send).data, detail::as_bytes(receive).data, bytes);
-    });
+    collective({.what = detail::operation::all_to_all, .bytes = bytes, .form = sizeof(T)},
+               detail::as_bytes(receive), [&] {
+                 state_->dense.all_to_all(backend(), detail::as_bytes(send).data,
+                                          detail::as_bytes(receive).data, bytes);
+               });
   }
 
   /// Sends `send_counts[r]` consecutive elements to rank r. Arrivals fill the start of `receive` in rank
@@ -90,10 +101,11 @@ class communicator {
     } catch (const error& failure) {
       refusal = failure;
     }
-    collective({.what = detail::operation::all_to_all_v, .form = sizeof(T)}, [&] {
-      exchange_ragged(detail::as_bytes(vector_view<const T>(send)), send_counts, detail::as_bytes(receive),
-                      receive_counts, sizeof(T), refusal);
-    });
+    collective({.what = detail::operation::all_to_all_v, .form = sizeof(T)},
+               refusal ? vector_view<std::byte>{} : detail::as_bytes(receive), [&] {
+                 exchange_ragged(detail::as_bytes(vector_view<const T>(send)), send_counts,
+                                 detail::as_bytes(receive), receive_counts, sizeof(T), refusal);
+               });
     if (refusal) throw error(*refusal);
   }
 
@@ -105,18 +117,16 @@ class communicator {
     check_pair(mine, all, mine.size * size());
     const std::int64_t bytes = detail::as_bytes(mine).size;
     ranks().check_capture(backend(), "all_gather", state_->dense.sends_messages(bytes));
-    collective({.what = detail::operation::all_gather, .bytes = bytes, .form = sizeof(T)}, [&] {
-      detail::scratch_frame frame(ranks().scratch());
-      std::byte* const copies = frame.take<std::byte>(bytes * size(), "an all-gather").data;
-      copy_blocks(backend(), size(), bytes,
-                  detail::repeated_block{detail::as_bytes(mine).data, copies, bytes});
-      state_->dense.all_to_all(backend(), copies, detail::as_bytes(all).data, bytes);
-    });
+    collective({.what = detail::operation::all_gather, .bytes = bytes, .form = sizeof(T)},
+               detail::as_bytes(all), [&] {
+                 state_->dense.all_gather(backend(), detail::as_bytes(mine).data, detail::as_bytes(all).data,
+                                          bytes);
+               });
   }
 
   /// Blocks until this rank's stream is idle and every rank has made this call.
   void barrier() {
-    collective({.what = detail::operation::barrier}, [&] {
+    collective({.what = detail::operation::barrier}, {}, [&] {
       detail::scratch_frame frame(ranks().scratch());
       std::byte* const tokens = frame.take<std::byte>(2 * std::int64_t{size()}).data;
       backend().zero(tokens, size());
@@ -127,13 +137,14 @@ class communicator {
 
   /// Local. Blocks, with the deadline, until the stream is idle; throws if an earlier call failed on the GPU.
   void synchronize() {
+    ranks().peers().join();
     ranks().check_usable();
     ranks().settle(backend());
   }
 
   /// Measures the links, uses the result from now on, and returns it, the same on every rank. Blocking.
   link_costs calibrate() {
-    collective({.what = detail::operation::calibrate}, [&] {
+    collective({.what = detail::operation::calibrate}, {}, [&] {
       state_->dense.set_costs(detail::calibration<backend_type>(ranks()).measure(state_->dense.costs()));
     });
     return state_->dense.costs();
@@ -161,18 +172,46 @@ class communicator {
     detail::ragged_exchange<backend_type> ragged;
   };
 
-  detail::link<backend_type>& ranks() const { return state_->ranks; }
+  state& live() const {
+    detail::require(state_ != nullptr, "this communicator was moved from.");
+    return *state_;
+  }
+  detail::link<backend_type>& ranks() const { return live().ranks; }
   backend_type& backend() const { return ranks().backend(); }
 
   template <class Body>
-  void collective(const detail::call& which, const Body& body) {
+  void collective(const detail::call& which, vector_view<std::byte> output, const Body& body) {
+    detail::link<backend_type>& peers = ranks();
     try {
-      ranks().collective(backend(), which, body);
+      peers.collective(backend(), which, [&] {
+        body();
+        if (size() > 1) fill_if_halted(output, peers.carrier().halted());
+      });
     } catch (const error&) {
-      // The collective gates send from the executor's scratch space.
-      if (ranks().memory()->abandoned()) backend().scratch().abandon();
+      if (peers.peers().poisoned()) clean_up_after_failure(output);
       throw;
     }
+  }
+
+  void fill_if_halted([[maybe_unused]] vector_view<std::byte> output,
+                      [[maybe_unused]] const std::int32_t* halted) const {
+    using fill = detail::fill_failed_output;
+    if constexpr (!backend_type::is_host) {
+      if (output.size > 0) run(backend(), detail::each(fill::workers, fill{output, halted}));
+    }
+  }
+
+  void clean_up_after_failure(vector_view<std::byte> output) const {
+    // The collective gates send from the executor's scratch space.
+    backend().scratch().abandon_if([&](const detail::memory_block& block) {
+      return ranks().peers().danger()->message_can_reach(
+          {block.data(), static_cast<std::size_t>(block.bytes())});
+    });
+    try {
+      fill_if_halted(output, nullptr);
+    } catch (const error&) {  // NOLINT(bugprone-empty-catch): the first failure is the one to report
+    }
+    ranks().carrier().note_work(backend());
   }
 
   template <class In, class T>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -20,7 +21,11 @@ class courier {
     explicit range(const char* /*name*/) {}
   };
 
-  courier(Backend& /*backend*/, channel& peers, std::pmr::memory_resource* /*memory*/) : peers_(peers) {}
+  courier(const std::shared_ptr<Backend>& /*backend*/, channel& peers, std::pmr::memory_resource* /*memory*/)
+      : peers_(peers) {}
+
+  /// The `lender` of the executor's memory. The host never frees what it has deferred, so it needs none.
+  static std::optional<std::weak_ptr<void>> lender(const std::shared_ptr<Backend>& /*backend*/) { return {}; }
 
   void exchange(Backend& /*on*/, const message_list& messages) { peers_.exchange(messages); }
 
@@ -41,6 +46,9 @@ class courier {
   static const std::int32_t* halted() { return nullptr; }
   static void settle(Backend& /*on*/) {}
   static void check() {}
+  static void begin_call(Backend& /*on*/) {}
+  static void note_work(Backend& /*on*/) noexcept {}
+  static bool ready_to_free() { return true; }
   static void finish_call(Backend& /*on*/) {}
   static void drain() noexcept {}
   static void add_waits(std::vector<peer_counters>& /*counters*/) {}

@@ -12,13 +12,13 @@
 namespace hmoe::detail {
 
 struct reordered_block {
-  const std::int32_t* order;
+  const std::int32_t* order;  // null repeats the first block
   const std::byte* from;
   std::byte* to;
   std::int64_t bytes;
 
   HMOE_HOST_DEVICE block_copy operator()(std::int64_t i) const {
-    return {to + i * bytes, from + order[i] * bytes, bytes};
+    return {to + i * bytes, order == nullptr ? from : from + order[i] * bytes, bytes};
   }
 };
 
@@ -32,6 +32,7 @@ struct posted_block {
   std::int64_t bytes;
   int self;
   const std::byte* send;
+  std::int64_t send_stride;
   std::byte* receive;
   bool collecting;
 
@@ -42,10 +43,10 @@ struct posted_block {
     // Slots of whole cache lines keep writers apart.
     const std::int64_t slot = round_up(bytes, cache_line_bytes);
     if (collecting)
-      return {receive + peer * bytes, peer == self ? send + peer * bytes : trays[self] + half + peer * slot,
-              bytes};
+      return {receive + peer * bytes,
+              peer == self ? send + peer * send_stride : trays[self] + half + peer * slot, bytes};
     return peer == self ? block_copy{}
-                        : block_copy{trays[peer] + half + self * slot, send + peer * bytes, bytes};
+                        : block_copy{trays[peer] + half + self * slot, send + peer * send_stride, bytes};
   }
 };
 
@@ -94,13 +95,12 @@ class dense_exchange {
 
   /// Part of a collective call. Both buffers hold a block per rank.
   void all_to_all(Backend& on, const std::byte* send, std::byte* receive, std::int64_t block_bytes) {
-    if (link_.size() == 1) {
-      on.copy(receive, send, block_bytes);
-    } else if (!sends_messages(block_bytes)) {
-      post_and_collect(on, send, receive, block_bytes);
-    } else {
-      follow(on, routes_[static_cast<int>(scheme_for(block_bytes))], send, receive, block_bytes);
-    }
+    exchange(on, send, block_bytes, receive, block_bytes);
+  }
+
+  /// As above, but every rank gets the one block in `mine`.
+  void all_gather(Backend& on, const std::byte* mine, std::byte* receive, std::int64_t block_bytes) {
+    exchange(on, mine, 0, receive, block_bytes);
   }
 
  private:
@@ -118,7 +118,20 @@ class dense_exchange {
     made.final_order = {link_, made.steps.final_order};
   }
 
-  void post_and_collect(Backend& on, const std::byte* send, std::byte* receive, std::int64_t bytes) {
+  /// `send_stride` is the block's size, or 0 to send one block to all.
+  void exchange(Backend& on, const std::byte* send, std::int64_t send_stride, std::byte* receive,
+                std::int64_t bytes) {
+    if (link_.size() == 1) {
+      on.copy(receive, send, bytes);
+    } else if (!sends_messages(bytes)) {
+      post_and_collect(on, send, send_stride, receive, bytes);
+    } else {
+      follow(on, routes_[static_cast<int>(scheme_for(bytes))], send, send_stride, receive, bytes);
+    }
+  }
+
+  void post_and_collect(Backend& on, const std::byte* send, std::int64_t send_stride, std::byte* receive,
+                        std::int64_t bytes) {
     posted_block block{link_.extras(),
                        link_.meetings_held(),
                        link_.carrier().halted(),
@@ -126,6 +139,7 @@ class dense_exchange {
                        bytes,
                        link_.local_index(),
                        send,
+                       send_stride,
                        receive,
                        false};
     copy_blocks(on, link_.size(), bytes, block);
@@ -134,7 +148,8 @@ class dense_exchange {
     copy_blocks(on, link_.size(), bytes, block);
   }
 
-  void follow(Backend& on, const route& way, const std::byte* send, std::byte* receive, std::int64_t bytes) {
+  void follow(Backend& on, const route& way, const std::byte* send, std::int64_t send_stride,
+              std::byte* receive, std::int64_t bytes) {
     const std::vector<stage>& stages = way.steps.stages;
     std::int64_t most_blocks = 0;
     for (const stage& step : stages) most_blocks = std::max<std::int64_t>(most_blocks, step.blocks_after);
@@ -150,16 +165,19 @@ class dense_exchange {
 
     for (std::size_t i = 0; i < stages.size(); ++i) {
       const stage& step = stages[i];
-      if (!step.order.empty()) {
+      // With one stage, each message is one block, so a repeated block needs no copies.
+      const std::int64_t stride = stages.size() == 1 ? send_stride : bytes;
+      const bool repeat = i == 0 && stride != send_stride;
+      if (repeat || !step.order.empty()) {
         copy_blocks(on, step.blocks_before, bytes,
-                    reordered_block{way.orders[i].data(), held, spare(), bytes});
+                    reordered_block{repeat ? nullptr : way.orders[i].data(), held, spare(), bytes});
         held = spare();
       }
       std::byte* const arrivals = i + 1 == stages.size() && way.steps.final_order.empty() ? receive : spare();
       message_list& messages = link_.messages();
       messages.left_whole = !cut_as_asked_ && better_left_whole(costs_, bytes);
       for (const block_run& run : step.sends)
-        messages.send(run.peer, held + run.first * bytes, run.count * bytes);
+        messages.send(run.peer, held + run.first * stride, run.count * bytes);
       for (const block_run& run : step.receives)
         messages.receive(run.peer, arrivals + run.first * bytes, run.count * bytes);
       link_.exchange(on);

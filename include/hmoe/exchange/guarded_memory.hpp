@@ -1,40 +1,90 @@
-// Memory that is abandoned, not freed, once a failure leaves work in flight that may still touch it.
+// Memory whose release is deferred while a failure leaves work in flight that may still touch it.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <memory_resource>
+#include <span>
 #include <utility>
+#include <vector>
 
+#include <hmoe/core/deadline.hpp>
+#include <hmoe/core/deferred_release.hpp>
 #include <hmoe/core/memory.hpp>
 
 namespace hmoe::detail {
 
-struct hazard {
+/// What a failure has left in flight. All of an object's memory shares it, and may outlive the object.
+class hazard {
+ public:
   std::atomic<bool> poisoned = false;
-  std::atomic<bool> late_messages = false;  // the transport could not promise that none will land
+  /// The transport could not promise that no message will land.
+  std::atomic<bool> late_messages = false;
+  /// The memory of those messages, set beforehand. Left empty, they may reach any.
+  std::vector<std::span<const std::byte>> unfinished;
+
+  /// `drained` says whether the object's work on this GPU has ended.
+  void watch_gpu(int device, std::function<bool()> drained) {
+    device_ = device;
+    drained_ = std::move(drained);
+  }
+
+  bool message_can_reach(std::span<const std::byte> memory) const {
+    const auto overlaps = [&](std::span<const std::byte> message) {
+      return std::less{}(message.data(), memory.data() + memory.size()) &&
+             std::less{}(memory.data(), message.data() + message.size());
+    };
+    return late_messages && (unfinished.empty() || std::ranges::any_of(unfinished, overlaps));
+  }
+
+  /// Nothing if `memory` can be freed now. Otherwise its entry for the list, still without `held`.
+  std::optional<deferred_release> deferral_for(std::span<const std::byte> memory, bool used_by_gpu) {
+    if (message_can_reach(memory) || (used_by_gpu && process_.inherited())) return deferred_release{};
+    if (!used_by_gpu || !poisoned || !drained_) return std::nullopt;
+    if (waited_.exchange(true) ? drained_() : poll_for(drain_patience, drained_)) return std::nullopt;
+    return deferred_release{.held = nullptr, .ready = drained_, .device = device_};
+  }
+
+ private:
+  /// Halted kernels and aborted messages end well within this. A stream that takes longer may be stuck, and
+  /// cudaFree would wait for it.
+  static constexpr time_span drain_patience{0.5};
+
+  process_mark process_;
+  int device_ = deferred_release::any_device;
+  std::function<bool()> drained_;
+  std::atomic<bool> waited_ = false;
 };
 
 class guarded_memory final : public std::pmr::memory_resource {
  public:
-  /// `used_by_gpu`: after any failure a stream may be stuck, and then cudaFree would wait for ever.
-  guarded_memory(std::pmr::memory_resource* source, std::shared_ptr<const hazard> danger, bool used_by_gpu)
-      : source_(source), hazard_(std::move(danger)), used_by_gpu_(used_by_gpu) {}
-
-  bool abandoned() const { return hazard_->late_messages || (used_by_gpu_ && hazard_->poisoned); }
+  /// `lender` is the backend, if `source` is a user's resource.
+  guarded_memory(std::pmr::memory_resource* source, std::shared_ptr<hazard> danger, bool used_by_gpu,
+                 std::optional<std::weak_ptr<void>> lender = std::nullopt)
+      : source_(source), hazard_(std::move(danger)), used_by_gpu_(used_by_gpu), lender_(std::move(lender)) {}
 
  private:
   void* do_allocate(std::size_t bytes, std::size_t alignment) override {
     return source_->allocate(bytes, alignment);
   }
   void do_deallocate(void* data, std::size_t bytes, std::size_t alignment) override {
-    if (!abandoned()) source_->deallocate(data, bytes, alignment);
+    const auto release = [source = source_, bytes, alignment](void* block) {
+      source->deallocate(block, bytes, alignment);
+    };
+    auto later = hazard_->deferral_for({static_cast<const std::byte*>(data), bytes}, used_by_gpu_);
+    if (!later) return release(data);
+    later->held = std::shared_ptr<void>(data, release);
+    later->lender = lender_;
+    deferred_releases::add(*std::move(later));
   }
   bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
 
   std::pmr::memory_resource* source_;
-  std::shared_ptr<const hazard> hazard_;
+  std::shared_ptr<hazard> hazard_;
   bool used_by_gpu_;
+  std::optional<std::weak_ptr<void>> lender_;
 };
 
 }  // namespace hmoe::detail

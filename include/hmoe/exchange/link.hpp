@@ -11,6 +11,7 @@
 #include <hmoe/exchange/agreement.hpp>
 #include <hmoe/exchange/courier.hpp>
 #include <hmoe/exchange/window.hpp>
+#include <hmoe/exchange/window_probe.hpp>
 
 namespace hmoe::detail {
 
@@ -45,14 +46,15 @@ class link {
        const exchange_options& options, option_list agreed)
       : backend_(std::move(backend)),
         peers_(std::move(transport), options.timeout),
-        memory_(std::make_shared<guarded_memory>(backend_->memory(), peers_.danger(), !Backend::is_host)),
+        memory_(std::make_shared<guarded_memory>(backend_->memory(), peers_.danger(), !Backend::is_host,
+                                                 courier<Backend>::lender(backend_))),
         host_memory_(
             std::make_shared<guarded_memory>(Backend::host_memory(), peers_.danger(), !Backend::is_host)),
-        scratch_(memory_.get()) {
+        scratch_(memory_.get(), [this] { return courier_->ready_to_free(); }) {
     agreed.emplace_back("the executor", Backend::is_host ? "host" : "CUDA");
     introduce(peers_, options, std::move(agreed));
-    succeed_together(
-        peers_, [&] { courier_ = std::make_unique<courier<Backend>>(*backend_, peers_, memory_.get()); });
+    succeed_together(peers_,
+                     [&] { courier_ = std::make_unique<courier<Backend>>(backend_, peers_, memory_.get()); });
     if (!options.windows)
       why_no_windows_ = "the windows option is off.";
     else if (nodes().nodes() == size())
@@ -99,6 +101,12 @@ class link {
       backend_->zero(hall_->data(), mailbox_bytes);
       settle(*backend_);
     });
+    if constexpr (!Backend::is_host) {
+      if (const auto lost = probe_window(*this, next_meeting(extras_.data(), 0))) {
+        why_no_windows_ = cause_of(*lost);
+        hall_.reset();
+      }
+    }
   }
 
   bool has_meetings() const { return hall_ != nullptr; }
@@ -109,14 +117,7 @@ class link {
 
   /// A barrier in the node. Returns a table of each neighbour's window plus the offset that it gave.
   std::byte* const* meet(Backend& on, std::byte* const* windows, std::int64_t offset) {
-    courier_->meet(on, meeting{.neighbours = neighbours(),
-                               .self = local_index(),
-                               .mailboxes = mailboxes_.data(),
-                               .held = held_.data(),
-                               .tag = peers_.current().tag(),
-                               .offset = offset,
-                               .windows = windows,
-                               .places = places_.data()});
+    courier_->meet(on, next_meeting(windows, offset));
     return places_.data();
   }
 
@@ -140,7 +141,10 @@ class link {
     courier_->exchange(on, messages_);
   }
 
-  void settle(Backend& on) { courier_->settle(on); }
+  void settle(Backend& on) {
+    peers_.join();
+    courier_->settle(on);
+  }
 
   void check_usable() {
     peers_.check_usable();
@@ -157,10 +161,12 @@ class link {
   /// Runs `body` as the next collective call. If it throws, the object is poisoned and the peers are told.
   template <class Body>
   void collective(Backend& on, const call& which, const Body& body) {
+    peers_.join();
     check_usable();
     [[maybe_unused]] const typename courier<Backend>::range marked(name_of(which.what));
     peers_.begin(which);
     peers_.guarded([&] {
+      courier_->begin_call(on);
       body();
       courier_->finish_call(on);
     });
@@ -173,6 +179,17 @@ class link {
   }
 
  private:
+  meeting next_meeting(std::byte* const* windows, std::int64_t offset) const {
+    return {.neighbours = neighbours(),
+            .self = local_index(),
+            .mailboxes = mailboxes_.data(),
+            .held = held_.data(),
+            .tag = peers_.current().tag(),
+            .offset = offset,
+            .windows = windows,
+            .places = places_.data()};
+  }
+
   std::shared_ptr<Backend> backend_;
   channel peers_;
   std::shared_ptr<guarded_memory> memory_;

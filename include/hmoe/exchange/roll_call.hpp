@@ -6,7 +6,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cstring>
 #include <map>
 #include <optional>
 #include <set>
@@ -14,48 +13,17 @@
 #include <vector>
 
 #include <hmoe/core/any_transport.hpp>
-#include <hmoe/core/call.hpp>
 #include <hmoe/core/deadline.hpp>
+#include <hmoe/core/notice.hpp>
 #include <hmoe/exchange/rank_text.hpp>
 
 namespace hmoe::detail {
 
-/// Why a rank stopped waiting.
-enum class alarm : std::uint8_t { deadline, mismatch, failure, heard_another };
-
-struct notice {
-  struct fixed_part {
-    int rank = 0;
-    alarm why = alarm::deadline;
-    call during{};
-    double timeout = 0;
-    bool just_came = false;  // it had hardly waited when it heard another
-    std::size_t awaited_count = 0;
-  };
-
-  fixed_part from;
-  std::vector<int> awaited;
-  std::string cause;  // of a failure; otherwise what the rank found wrong with its process, if anything
-
-  std::string encode() {
-    from.awaited_count = awaited.size();
-    return std::string(reinterpret_cast<const char*>(&from), sizeof from) +
-           std::string(reinterpret_cast<const char*>(awaited.data()), awaited.size() * sizeof(int)) + cause;
-  }
-
-  static notice decode(const std::string& bytes) {
-    notice heard;
-    std::memcpy(&heard.from, bytes.data(), sizeof heard.from);
-    heard.awaited.resize(heard.from.awaited_count);
-    const std::size_t list_bytes = heard.awaited.size() * sizeof(int);
-    bytes.copy(reinterpret_cast<char*>(heard.awaited.data()), list_bytes, sizeof heard.from);
-    heard.cause = bytes.substr(sizeof heard.from + list_bytes);
-    return heard;
-  }
-};
-
 class roll_call {
  public:
+  /// Ample for a rank that is polling, and within two seconds of the deadline.
+  static constexpr time_span patience{1};
+
   /// Announces `mine`, and listens for the others. `first_heard` is the notice that prompted this, if one
   /// did.
   roll_call(any_transport& peers, const topology& nodes, notice mine,
@@ -80,9 +48,6 @@ class roll_call {
   }
 
  private:
-  /// Ample for a rank that is polling, and within two seconds of the deadline.
-  static constexpr time_span patience{1};
-
   void hear(const std::string& bytes) {
     notice heard = notice::decode(bytes);
     const int rank = heard.from.rank;

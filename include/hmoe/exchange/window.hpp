@@ -5,7 +5,8 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <tuple>
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include <hmoe/core/sharing.hpp>
@@ -19,26 +20,21 @@ class window {
   using shared_block = std::shared_ptr<typename kind::block>;
 
  public:
-  /// Collective. If any rank fails, all get null, and the reason in `why_not`.
+  /// Collective; `bytes` may differ between ranks. If any rank fails, all get null, and the reason in
+  /// `why_not`.
   static std::unique_ptr<window> open(Backend& backend, channel& peers, std::int64_t bytes,
                                       std::string& why_not) {
-    const std::span<const int> neighbours = peers.nodes().ranks_of(peers.nodes().node_of(peers.rank()));
-    const std::vector<std::uint64_t> processes = gather(peers, process_identity());
-    const auto elsewhere = [&](int rank) { return processes[rank] != process_identity(); };
-
-    std::unique_ptr<window> made(new window(peers.danger()));
-    auto failure = try_together(peers, [&] {
-      made->own_ =
-          std::make_shared<typename kind::block>(backend, bytes, std::ranges::any_of(neighbours, elsewhere));
-    });
-    if (!failure) {
-      const loan lent(made->own_);
-      const std::vector<offer> offers = gather(peers, offer{made->own_->name(), lent.ticket()});
-      failure = try_together(peers, [&] {
-        for (const int rank : neighbours) made->attach(backend, offers[rank], elsewhere(rank));
-      });
-      made->own_->close_name();
-    }
+    const std::vector<request> requests =
+        gather(peers, request{process_identity(), kind::queue_of(backend), bytes});
+    std::unique_ptr<window> made;
+    std::optional<error> failure = find_shared_queue(requests);
+    bool needs_name = false;
+    const auto attempt = [&](bool named) {
+      made.reset(new window(peers.danger(), bytes));
+      failure = made->connect(backend, peers, requests, named, needs_name);
+    };
+    if (!failure) attempt(false);
+    if (failure && std::ranges::count(gather(peers, int{needs_name}), 1) > 0) attempt(true);
     if (!failure) return made;
     why_not = cause_of(*failure);
     return nullptr;
@@ -47,29 +43,41 @@ class window {
   window(const window&) = delete;
   window& operator=(const window&) = delete;
   ~window() {
-    if constexpr (!Backend::is_host) {
-      if (hazard_->poisoned) {
-        // A stuck stream would make cudaFree and cudaIpcCloseMemHandle wait for ever.
-        for (auto& mapping : mappings_) std::ignore = mapping.release();
-        threads_.push_back(own_);
-        std::ignore = std::make_unique<std::vector<shared_block>>(threads_).release();
-        return;
-      }
-      // Only its own GPU's thread can free a block at once, so let that one be the last.
-      mappings_.clear();
-      threads_.clear();
-      poll_for(kind::patience, [&] { return own_.use_count() <= 1; });
+    if (!blocks_->own) return;
+    if (auto later = hazard_->deferral_for({data(), static_cast<std::size_t>(bytes_)}, !Backend::is_host)) {
+      later->held = std::move(blocks_);
+      deferred_releases::add(*std::move(later));
     }
   }
 
-  std::byte* data() const { return own_->data(); }
+  std::byte* data() const { return blocks_->own->data(); }
   /// Each neighbour's block as this rank sees it, by local index.
   const std::vector<std::byte*>& bases() const { return bases_; }
 
  private:
+  struct request {
+    std::uint64_t process;
+    std::uint64_t queue;
+    std::int64_t bytes;
+  };
+
   struct offer {
     typename kind::handle name;
     std::uint64_t ticket;
+  };
+
+  struct blocks {
+    ~blocks() {
+      // The peers' blocks are closed before this rank waits for its own to be.
+      mappings.clear();
+      threads.clear();
+      // Only its own GPU's thread can free a block at once, so let that one be the last.
+      if constexpr (!Backend::is_host) poll_for(kind::patience, [&] { return own.use_count() <= 1; });
+    }
+
+    shared_block own;
+    std::vector<shared_block> threads;
+    std::vector<std::unique_ptr<typename kind::mapping>> mappings;
   };
 
   /// Lends a block to the process's other threads for the length of a handshake. A thread that comes late,
@@ -100,30 +108,72 @@ class window {
       std::mutex mutex;
       std::map<std::uint64_t, shared_block> blocks;
     };
-    static lending_desk& desk() {
-      static lending_desk one;
-      return one;
-    }
+    static lending_desk& desk() { return process_wide<lending_desk>(); }
     std::uint64_t ticket_;
   };
 
-  explicit window(std::shared_ptr<const hazard> danger) : hazard_(std::move(danger)) {}
+  window(std::shared_ptr<hazard> danger, std::int64_t bytes) : hazard_(std::move(danger)), bytes_(bytes) {}
+
+  /// On one stream, a rank's meeting would wait for a kernel that is queued behind it.
+  static std::optional<error> find_shared_queue(const std::vector<request>& requests) {
+    std::map<std::pair<std::uint64_t, std::uint64_t>, int> first_user;
+    for (int rank = 0; rank < std::ssize(requests); ++rank) {
+      if (requests[rank].queue == 0) continue;
+      const int first =
+          first_user.try_emplace({requests[rank].process, requests[rank].queue}, rank).first->second;
+      if (first != rank)
+        return error(errc::backend, text("ranks ", first, " and ", rank, " share a CUDA stream."));
+    }
+    return std::nullopt;
+  }
+
+  std::optional<error> connect(Backend& backend, channel& peers, const std::vector<request>& requests,
+                               bool named, bool& needs_name) {
+    const auto step = [&](const auto& body) {
+      return try_together(peers, [&] {
+        try {
+          body();
+        } catch (const name_needed&) {
+          needs_name = true;
+          throw;
+        }
+      });
+    };
+    const std::span<const int> neighbours = peers.nodes().ranks_of(peers.nodes().node_of(peers.rank()));
+    const auto elsewhere = [&](int rank) { return requests[rank].process != process_identity(); };
+    block_terms terms{.bytes = bytes_,
+                      .for_other_processes = std::ranges::any_of(neighbours, elsewhere),
+                      .named = named,
+                      .node_ranks = static_cast<int>(neighbours.size())};
+    for (const int rank : neighbours)
+      terms.node_bytes = std::min(terms.node_bytes + requests[rank].bytes, limits::bytes);
+
+    shared_block& own = blocks_->own;
+    if (auto failure = step([&] { own = std::make_shared<typename kind::block>(backend, terms); }))
+      return failure;
+    const loan lent(own);
+    const std::vector<offer> offers = gather(peers, offer{own->name(), lent.ticket()});
+    auto failure = step([&] {
+      for (const int rank : neighbours) attach(backend, offers[rank], elsewhere(rank));
+    });
+    own->close_name();
+    return failure ? failure : step([&] { own->claim(); });
+  }
 
   void attach(Backend& backend, const offer& theirs, bool other_process) {
     if (other_process) {
       bases_.push_back(
-          mappings_.emplace_back(std::make_unique<typename kind::mapping>(backend, theirs.name))->data());
+          blocks_->mappings.emplace_back(std::make_unique<typename kind::mapping>(backend, theirs.name))
+              ->data());
     } else {
       kind::reach(backend, theirs.name);
-      bases_.push_back(threads_.emplace_back(loan::borrow(theirs.ticket))->data());
+      bases_.push_back(blocks_->threads.emplace_back(loan::borrow(theirs.ticket))->data());
     }
   }
 
-  std::shared_ptr<const hazard> hazard_;
-  // In this order, so that the peers' blocks are closed before this rank waits for its own to be.
-  shared_block own_;
-  std::vector<shared_block> threads_;
-  std::vector<std::unique_ptr<typename kind::mapping>> mappings_;
+  std::shared_ptr<hazard> hazard_;
+  std::int64_t bytes_;
+  std::shared_ptr<blocks> blocks_ = std::make_shared<blocks>();
   std::vector<std::byte*> bases_;
 };
 

@@ -75,7 +75,7 @@ class host_backend {
   static constexpr std::size_t remembered_pointers = 16;
 
   struct caller {
-    explicit caller(std::pmr::memory_resource* memory) : scratch(memory) {}
+    explicit caller(std::pmr::memory_resource* memory) : scratch(memory, scratch_stack::always) {}
     static bool idle() { return true; }
 
     scratch_stack scratch;

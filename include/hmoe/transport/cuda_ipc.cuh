@@ -3,16 +3,14 @@
 
 #include <cuda_runtime.h>
 
-#include <atomic>
-#include <list>
 #include <memory>
-#include <mutex>
 #include <utility>
 
 #include <hmoe/core/deadline.hpp>
+#include <hmoe/core/deferred_release.hpp>
 #include <hmoe/core/sharing.hpp>
 #include <hmoe/cuda/backend.cuh>
-#include <hmoe/transport/shared_memory.hpp>
+#include <hmoe/transport/importer_list.hpp>
 
 namespace hmoe::detail {
 
@@ -24,81 +22,43 @@ struct sharing<cuda_backend> {
     int device;
   };
 
-  /// Importers must close a block before its owner frees it. They count themselves in shared host memory, so
-  /// that no destructor needs the transport.
-  static std::atomic_ref<int> count_in(const shared_segment& segment) {
-    return std::atomic_ref<int>(*reinterpret_cast<int*>(segment.data()));
-  }
-
   /// Ranks that destroy together are within this of each other.
   static constexpr time_span patience{0.2};
-
-  /// Blocks whose last holder has let go. One is freed once nobody maps it, and only from its own GPU's
-  /// thread: cudaFree waits for that GPU, where a kernel may be waiting for the caller.
-  class graveyard {
-   public:
-    struct remains {
-      memory_block memory;
-      std::unique_ptr<shared_segment> importers;
-      int device;
-    };
-
-    static graveyard& get() {
-      static auto* const one = new graveyard;  // never destroyed: CUDA may be gone by then
-      return *one;
-    }
-    void admit(remains block) {
-      const std::lock_guard lock(mutex_);
-      blocks_.push_back(std::move(block));
-    }
-    void sweep() {
-      int current = -1;
-      if (cudaGetDevice(&current) != cudaSuccess) cudaGetLastError();
-      std::list<remains> freed;  // after the lock is released
-      const std::lock_guard lock(mutex_);
-      for (auto next = blocks_.begin(); next != blocks_.end();) {
-        const auto block = next++;
-        if (block->device == current && (!block->importers || count_in(*block->importers) == 0))
-          freed.splice(freed.end(), blocks_, block);
-      }
-    }
-
-   private:
-    std::mutex mutex_;
-    std::list<remains> blocks_;
-  };
 
   class block {
    public:
     // IPC exports whole cudaMalloc blocks, so this cannot come from the user's resource.
-    block(cuda_backend& backend, std::int64_t bytes, bool for_other_processes)
+    block(cuda_backend& backend, const block_terms& terms)
         : name_{.memory = {}, .importers = {}, .device = backend.device()} {
-      graveyard::get().sweep();
-      memory_ = memory_block(device_memory(), bytes, "a window");
-      if (!for_other_processes) return;
-      check_cuda(cudaIpcGetMemHandle(&name_.memory, memory_.data()),
+      deferred_releases::sweep(current_device());
+      memory_ = std::make_shared<memory_block>(device_memory(), terms.bytes, "a window");
+      if (!terms.for_other_processes) return;
+      check_cuda(cudaIpcGetMemHandle(&name_.memory, memory_->data()),
                  "to export memory to the node's other ranks");
-      importers_ = std::make_unique<shared_segment>(std::int64_t{sizeof(int)});
+      importers_ = std::make_shared<importer_list>(terms);
       name_.importers = importers_->name();
     }
     block(const block&) = delete;
     block& operator=(const block&) = delete;
+    /// The last holder may be another GPU's thread, and a peer's process may still have it mapped.
     ~block() {
-      if (importers_) poll_for(patience, [&] { return count_in(*importers_) == 0; });
-      graveyard::get().admit({std::move(memory_), std::move(importers_), name_.device});
-      graveyard::get().sweep();
+      const auto unmapped = [importers = importers_] { return !importers || importers->empty(); };
+      poll_for(patience, unmapped);
+      deferred_releases::add({.held = std::move(memory_), .ready = unmapped, .device = name_.device});
+      deferred_releases::sweep(current_device());
     }
 
-    std::byte* data() const { return memory_.data(); }
+    std::byte* data() const { return memory_->data(); }
     handle name() const { return name_; }
     void close_name() {
       if (importers_) importers_->close_name();
     }
+    static void claim() {}
 
    private:
-    memory_block memory_;
+    std::shared_ptr<memory_block> memory_;
     handle name_;
-    std::unique_ptr<shared_segment> importers_;
+    std::shared_ptr<importer_list> importers_;
   };
 
   class mapping {
@@ -106,21 +66,25 @@ struct sharing<cuda_backend> {
     mapping(cuda_backend& /*backend*/, const handle& name) : importers_(name.importers) {
       check_cuda(cudaIpcOpenMemHandle(&data_, name.memory, cudaIpcMemLazyEnablePeerAccess),
                  "to map a peer's memory, which needs peer access between the GPUs");
-      ++count_in(importers_);
     }
     mapping(const mapping&) = delete;
     mapping& operator=(const mapping&) = delete;
     ~mapping() {
       if (cudaIpcCloseMemHandle(data_) != cudaSuccess) cudaGetLastError();
-      --count_in(importers_);
     }
 
     std::byte* data() const { return static_cast<std::byte*>(data_); }
 
    private:
-    shared_segment importers_;
+    importer_list importers_;
     void* data_ = nullptr;
   };
+
+  static std::uint64_t queue_of(cuda_backend& backend) {
+    if (backend.stream() == cudaStreamPerThread) return 0;
+    const cudaStream_t stream = backend.stream() == nullptr ? cudaStreamLegacy : backend.stream();
+    return mix(reinterpret_cast<std::uintptr_t>(stream), backend.device()) | 1;
+  }
 
   static void reach(cuda_backend& backend, const handle& name) {
     if (name.device == backend.device()) return;

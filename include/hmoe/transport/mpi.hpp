@@ -23,31 +23,44 @@
 #include <mutex>
 #include <optional>
 #include <string>
-#include <tuple>
 #include <vector>
 
 #include <hmoe/core/deadline.hpp>
+#include <hmoe/core/deferred_release.hpp>
 #include <hmoe/core/open_files.hpp>
 #include <hmoe/core/transport.hpp>
 
 namespace hmoe {
+
+struct mpi_options {
+  /// The deadline for constructing the transport.
+  std::chrono::duration<double> timeout = detail::default_timeout;
+  /// Whether MPI takes pointers to GPU memory; if it does not, rows are staged through pinned memory. Left
+  /// empty, it is true only where that is certain: with Open MPI 5 or newer, if that says so.
+  std::optional<bool> cuda_aware{};
+};
 
 /// Moves bytes over a private duplicate of an MPI communicator. Split calls progress in the background if MPI
 /// was initialised with `MPI_THREAD_SERIALIZED` (then make no MPI call of your own meanwhile) or more.
 class mpi_transport {
  public:
   /// Collective, and blocks for at most `timeout`.
-  explicit mpi_transport(MPI_Comm comm, std::chrono::duration<double> timeout = detail::default_timeout) {
-    detail::check_timeout(timeout);
+  explicit mpi_transport(MPI_Comm comm, std::chrono::duration<double> timeout = detail::default_timeout)
+      : mpi_transport(comm, mpi_options{.timeout = timeout}) {}
+
+  /// Collective, and blocks for at most `options.timeout`.
+  mpi_transport(MPI_Comm comm, const mpi_options& options) {
+    detail::check_timeout(options.timeout);
     detail::require(running(), "MPI is not running; call MPI_Init first, and MPI_Finalize last.");
     detail::require(comm != MPI_COMM_NULL, "the MPI communicator is MPI_COMM_NULL.");
+    auto lock = take_turn();
     int two_groups = 0;
     check(MPI_Comm_test_inter(comm, &two_groups), "MPI_Comm_test_inter");
     detail::require(two_groups == 0,
                     "the MPI communicator joins two groups; call MPI_Intercomm_merge first.");
     check(MPI_Comm_rank(comm, &rank_), "MPI_Comm_rank");
     check(MPI_Comm_size(comm, &size_), "MPI_Comm_size");
-    duplicate(comm, timeout);
+    duplicate(lock, comm, options.timeout);
     check(MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
     int* largest_tag = nullptr;
     int found = 0;
@@ -57,14 +70,14 @@ class mpi_transport {
     int level = MPI_THREAD_SINGLE;
     check(MPI_Query_thread(&level), "MPI_Query_thread");
     features_ = {.matches_tags = true,
-                 .device_memory = cuda_aware(),
+                 .device_memory = options.cuda_aware.value_or(surely_cuda_aware()),
                  .any_thread = level >= MPI_THREAD_SERIALIZED,
                  .network_message_bytes = eager_bytes};
   }
   mpi_transport(const mpi_transport&) = delete;
   mpi_transport& operator=(const mpi_transport&) = delete;
   ~mpi_transport() {
-    if (running() && !abandoned_ && requests_.empty()) retire(comm_);
+    if (!process_.inherited() && running() && !abandoned_ && requests_.empty()) retire(comm_);
   }
 
   int rank() const { return rank_; }
@@ -76,6 +89,7 @@ class mpi_transport {
     if (abandoned_)
       detail::fail(errc::poisoned, "the transport was abandoned after an earlier failure; make a new one.");
     detail::require(running(), "MPI was finalised before this call.");
+    const auto lock = take_turn();
     // A message of another call then never matches, and so cannot overrun a buffer.
     const int tag = static_cast<int>(messages.tag % notice_tag_);
     for (const incoming_message& message : messages.receives) {
@@ -96,6 +110,7 @@ class mpi_transport {
   }
 
   bool test() {
+    const auto lock = take_turn();
     // Testing one request advances them all, and keeps a poll cheap however long the batch is.
     while (finished_ < requests_.size()) {
       if (!done(requests_[finished_])) return false;
@@ -107,6 +122,7 @@ class mpi_transport {
   }
 
   void waiting_for(std::vector<int>& peers) {
+    const auto lock = take_turn();
     // A peer's pieces finish in order, so its last one tells.
     for (std::size_t i = finished_; i < requests_.size(); ++i) {
       const bool last =
@@ -117,6 +133,7 @@ class mpi_transport {
 
   /// Cancels what it can. A receive that has begun, or any send, may still go on.
   bool abandon() {
+    const auto lock = take_turn();
     abandoned_ = true;
     const bool nothing_in_flight = requests_.empty();
     for (std::size_t i = finished_; i < requests_.size() && running(); ++i) {
@@ -131,8 +148,9 @@ class mpi_transport {
 
   bool notify(std::string_view notice) {
     if (!running()) return false;
-    // Never freed: a send to a dead rank never ends.
-    const std::string* const kept = std::make_unique<std::string>(notice).release();
+    const auto lock = take_turn();
+    const auto kept = std::make_shared<std::string>(notice);
+    detail::deferred_releases::add({.held = kept});  // a send to a dead rank never ends
     for (int peer = 0; peer < size_; ++peer) {
       MPI_Request request = MPI_REQUEST_NULL;
       if (peer != rank_ && MPI_Isend(kept->data(), static_cast<int>(kept->size()), MPI_BYTE, peer,
@@ -144,18 +162,19 @@ class mpi_transport {
   }
 
   std::optional<std::string> poll_notice() {
+    const auto lock = take_turn();
     int arrived = 0;
     MPI_Status status;
     if (running()) check(MPI_Iprobe(MPI_ANY_SOURCE, notice_tag_, comm_, &arrived, &status), "MPI_Iprobe");
     if (arrived == 0) return std::nullopt;
     int bytes = 0;
     MPI_Get_count(&status, MPI_BYTE, &bytes);
-    auto notice = std::make_unique<std::string>(bytes, '\0');
+    const auto notice = std::make_shared<std::string>(bytes, '\0');
     in_flight pending{.peer = status.MPI_SOURCE};
     check(MPI_Irecv(notice->data(), bytes, MPI_BYTE, pending.peer, notice_tag_, comm_, &pending.handle),
           "MPI_Irecv", pending.peer);
     if (detail::poll_for(notice_patience, [&] { return done(pending); })) return *notice;
-    std::ignore = notice.release();  // its sender stopped halfway, and may yet go on
+    detail::deferred_releases::add({.held = notice});  // its sender stopped halfway, and may yet go on
     return std::nullopt;
   }
 
@@ -173,6 +192,9 @@ class mpi_transport {
   /// Ranks that destroy together are within this of each other.
   static constexpr detail::time_span farewell_patience{0.1};
 
+  /// Duplicating takes several rounds, and MPI may attend to its sockets only every few polls.
+  static constexpr int polls_between_naps = 8;
+
   struct in_flight {
     MPI_Request handle = MPI_REQUEST_NULL;
     int peer = 0;
@@ -186,8 +208,18 @@ class mpi_transport {
     return started != 0 && ended == 0;
   }
 
-  static bool cuda_aware() {
-#if defined(MPIX_CUDA_AWARE_SUPPORT) && MPIX_CUDA_AWARE_SUPPORT
+  /// Two transports' split calls run on two threads, which `MPI_THREAD_SERIALIZED` does not allow into MPI
+  /// at once.
+  static std::unique_lock<std::mutex> take_turn() {
+    struct one_caller {
+      std::mutex mutex;
+    };
+    return std::unique_lock(detail::process_wide<one_caller>().mutex);
+  }
+
+  /// Open MPI 4 answers with how it was built, even if its support is switched off.
+  static bool surely_cuda_aware() {
+#if defined(MPIX_CUDA_AWARE_SUPPORT) && MPIX_CUDA_AWARE_SUPPORT && OMPI_MAJOR_VERSION >= 5
     return MPIX_Query_cuda_support() != 0;
 #else
     return false;
@@ -218,31 +250,45 @@ class mpi_transport {
       MPI_Comm comm;
       MPI_Request barrier;
     };
-    struct waiting_room {
-      std::mutex mutex;
-      std::list<farewell> farewells;
-    };
-    static auto* const room = new waiting_room;  // never destroyed: the user's static objects may come later
     const auto release = [](farewell& old) {
       int passed = 0;
       MPI_Test(&old.barrier, &passed, MPI_STATUS_IGNORE);
       return passed != 0 && MPI_Comm_free(&old.comm) == MPI_SUCCESS;
     };
     farewell mine{comm, MPI_REQUEST_NULL};
+    auto lock = take_turn();
     if (MPI_Ibarrier(comm, &mine.barrier) != MPI_SUCCESS) return;
-    const bool released = detail::poll_for(farewell_patience, [&] { return release(mine); });
-    const std::lock_guard lock(room->mutex);
-    room->farewells.remove_if(release);
-    if (!released) room->farewells.push_back(mine);
+    const bool released = poll_in_turns(lock, farewell_patience, [&] { return release(mine); });
+    auto& waiting = detail::process_wide<std::list<farewell>>();
+    waiting.remove_if(release);
+    if (!released) waiting.push_back(mine);
   }
 
-  void duplicate(MPI_Comm comm, detail::time_span timeout) {
-    auto copy = std::make_unique<MPI_Comm>(MPI_COMM_NULL);
+  /// Lets other transports' threads into MPI between polls.
+  template <class Done>
+  static bool poll_in_turns(std::unique_lock<std::mutex>& lock, detail::time_span limit,
+                            const Done& finished) {
+    lock.unlock();
+    const bool in_time = detail::poll_for(limit, [&] {
+      const std::lock_guard turn(lock);
+      return finished();
+    });
+    lock.lock();
+    return in_time;
+  }
+
+  void duplicate(std::unique_lock<std::mutex>& lock, MPI_Comm comm, detail::time_span timeout) {
+    const auto copy = std::make_shared<MPI_Comm>(MPI_COMM_NULL);
     in_flight pending{.peer = -1};
     check(MPI_Comm_idup(comm, copy.get(), &pending.handle), "MPI_Comm_idup");
-    for (const detail::stopwatch watch; !done(pending); std::this_thread::yield()) {
-      if (watch.elapsed() <= timeout) continue;
-      std::ignore = copy.release();  // MPI may yet write it
+    const auto made = [&] {
+      for (int poll = 0; poll < polls_between_naps; ++poll) {
+        if (done(pending)) return true;
+      }
+      return false;
+    };
+    if (!poll_in_turns(lock, timeout, made)) {
+      detail::deferred_releases::add({.held = copy});  // MPI may yet write it
       const std::string trouble = detail::open_file_trouble();
       detail::fail(errc::timeout, "rank ", rank_, " waited ", timeout.count(),
                    " s for the other ranks to construct an mpi_transport. "
@@ -260,6 +306,7 @@ class mpi_transport {
     }
   }
 
+  detail::process_mark process_;
   MPI_Comm comm_ = MPI_COMM_NULL;
   int rank_ = 0;
   int size_ = 0;

@@ -13,13 +13,15 @@ enum class fault : std::uint8_t { none, deadline, mismatch };
 
 /// In pinned memory, so that the host can poll it without touching the stream.
 struct fault_report {
-  std::uint64_t found;  // a fault
-  std::uint64_t stop;   // set by the host, to end a spin
+  std::uint64_t found;       // a fault
+  std::uint64_t stop;        // set by the host, to end a spin, and before it cuts a batch short
+  std::uint64_t unwatched;   // set by the host once it no longer keeps the deadline
+  std::uint64_t open_batch;  // the number of the batch that the stream is in; 0 if none
   call during;
 };
 
 struct neighbour_report {
-  std::uint64_t awaited;
+  std::uint64_t awaited;  // the number of the meeting; 0 if none
   std::uint64_t waited_nanoseconds;
 };
 
@@ -27,6 +29,11 @@ struct alarm_bell {
   std::int32_t* halted;
   fault_report* report;
   call during;
+
+  /// Orders nothing, so it needs no fence.
+  __device__ void mark_batch(std::uint64_t number) const {
+    *static_cast<volatile std::uint64_t*>(&report->open_batch) = number;
+  }
 
   __device__ void ring(fault why) const {
     if (atomicExch(halted, 1) != 0) return;
@@ -71,9 +78,11 @@ struct await_neighbour {
     while (!where.arrived(neighbour)) {
       waited = nanoseconds_now() - start;
       if (waited < notable_nanoseconds) continue;
-      if (!notable) store_release(&reports[neighbour].awaited, 1);
+      if (!notable) store_release(&reports[neighbour].awaited, where.held[neighbour]);
       notable = true;
-      if (waited > timeout_nanoseconds || load_acquire(&bell.report->stop) != 0) {
+      // This clock runs on while a job is suspended, so it decides only when the host's cannot.
+      if (load_acquire(&bell.report->stop) != 0 ||
+          (waited > timeout_nanoseconds && load_acquire(&bell.report->unwatched) != 0)) {
         where.withdraw(neighbour);
         bell.ring(fault::deadline);
         return;
@@ -92,10 +101,22 @@ struct await_neighbour {
 /// Messages that are already on the stream leave even after a halt. The tag's complement marks them as stale.
 struct write_tag {
   std::uint64_t* sent;
+  std::uint64_t* batches;
   alarm_bell bell;
 
   __device__ void operator()(std::int64_t /*only*/) const {
     *sent = *bell.halted == 0 ? bell.during.tag() : ~bell.during.tag();
+    bell.mark_batch(++*batches);
+  }
+};
+
+/// A batch that was cut short may have delivered its tags, and not the rest.
+struct close_batch {
+  alarm_bell bell;
+
+  __device__ void operator()(std::int64_t /*only*/) const {
+    bell.mark_batch(0);
+    if (load_acquire(&bell.report->stop) != 0) bell.ring(fault::deadline);
   }
 };
 
