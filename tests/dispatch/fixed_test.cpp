@@ -17,17 +17,19 @@ TEST_F(FixedSizes, BadIdsAndOverflowsSetAStatusOnEveryRank) {
                                          .sizing = sizing::fixed,
                                          .max_inbox_rows = 2});
       const int own = world.rank();
+      constexpr float failed = -1;
       const array<float> weights(exec, {1, 1, 1}), x(exec, {5, 6, 7}), y(exec, 3);
       const auto step = [&](const std::vector<std::int32_t>& chosen) {
         const array<std::int32_t> ids(exec, chosen);
         const plan made = moe.plan(routing{ids.matrix(1), weights.matrix(1)});
         moe.combine(made, moe.dispatch(made, x.matrix(1)).rows(), y.matrix(1));
-        return y.read();
+        return nan_as(failed, y.read());
       };
-      EXPECT_EQ(step({own, own == 0 ? 99 : no_expert, own}), (std::vector<float>{5, 0, 7}));
+      EXPECT_EQ(step({own, own == 0 ? 99 : no_expert, own}),
+                (std::vector<float>{5, own == 0 ? failed : 0, 7}));
       EXPECT_TRUE(refuses({"rank 0", own == 0 ? "ids[1, 0] is 99" : "bad ids"}, [&] { moe.synchronize(); }));
       EXPECT_EQ(step({own, own, own == 0 ? own : no_expert}),
-                (own == 0 ? std::vector<float>{0, 0, 0} : std::vector<float>{5, 6, 0}));
+                (own == 0 ? std::vector<float>(3, failed) : std::vector<float>{5, 6, 0}));
       EXPECT_EQ(moe.status().value_or(error(errc::backend, "")).code(), errc::overflow);
       EXPECT_EQ(step({no_expert, own, own}), (std::vector<float>{0, 6, 7}));
       EXPECT_FALSE(moe.status());

@@ -13,6 +13,12 @@ inline layer_case plain_case(std::uint64_t seed, int ranks = 0) {
   return layer;
 }
 
+/// NaN equals nothing, so tests compare a stand-in.
+inline std::vector<float> nan_as(float stand_in, std::vector<float> values) {
+  std::ranges::replace_if(values, [](float value) { return std::isnan(value); }, stand_in);
+  return values;
+}
+
 /// In (-1, 1), with all of a float's bits in use.
 inline float noise(std::uint64_t what, std::int64_t row, std::int64_t column) {
   const auto bits = static_cast<std::int32_t>(detail::mix(detail::mix(what, row), column));

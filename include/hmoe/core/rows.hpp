@@ -24,6 +24,9 @@ struct any_rows {
 
   std::int64_t row_bytes() const { return width * size_of(type); }
   matrix_view<std::byte> bytes() const { return {data, rows, row_bytes(), stride}; }
+  any_rows columns(std::int64_t first, std::int64_t count) const {
+    return {data == nullptr ? data : data + first * size_of(type), rows, count, stride, type};
+  }
   template <class T>
   HMOE_HOST_DEVICE T* row(std::int64_t index) const {
     return reinterpret_cast<T*>(data + index * stride);
@@ -48,6 +51,7 @@ struct address {
   static constexpr std::int32_t nowhere = -1;
   static constexpr std::int32_t staged = -2;        // the row is in a message
   static constexpr std::int32_t staged_again = -3;  // an earlier choice of the item already put it there
+  static constexpr std::int32_t failed = -4;        // a bad id or an overflow: what it would return is NaN
 
   std::int32_t target = nowhere;
   std::int32_t row = 0;
@@ -62,8 +66,9 @@ struct row_places {
   std::byte* const* buffers = nullptr;  // of the neighbours
   std::int64_t values_offset = 0;
   std::int64_t rows_offset = 0;
-  std::int64_t stride = 0;  // in the neighbours' buffers, and in messages
+  std::int64_t stride = 0;  // in the neighbours' buffers
   std::byte* staging = nullptr;
+  std::int64_t staging_stride = 0;
   int self = 0;
   std::byte* own_rows = nullptr;  // perhaps the user's
   std::int64_t own_stride = 0;
@@ -71,7 +76,8 @@ struct row_places {
 
   HMOE_HOST_DEVICE std::byte* row(address at) const {
     if (at.target == self) return own_rows + at.row * own_stride;
-    return (at.in_inbox() ? buffers[at.target] + rows_offset : staging) + at.row * stride;
+    return at.in_inbox() ? buffers[at.target] + rows_offset + at.row * stride
+                         : staging + at.row * staging_stride;
   }
   HMOE_HOST_DEVICE float* value(address at) const {
     return (at.target == self ? own_values : reinterpret_cast<float*>(buffers[at.target] + values_offset)) +
@@ -80,7 +86,7 @@ struct row_places {
   /// Every address and stride or-ed together, to find their common alignment.
   std::uintptr_t alignment_bits() const {
     return reinterpret_cast<std::uintptr_t>(own_rows) | reinterpret_cast<std::uintptr_t>(staging) |
-           static_cast<std::uintptr_t>(own_stride | stride | rows_offset);
+           static_cast<std::uintptr_t>(own_stride | stride | staging_stride | rows_offset);
   }
 };
 
@@ -117,7 +123,15 @@ struct gather_job {
   any_rows output;
   any_rows addend;
   bool weighted = false;
+  bool wide_staging = false;  // staged rows are float32, and the other terms float16
 };
+
+/// Whether partial sums of this type must travel as float32. One may exceed float16's range although the
+/// total does not; bfloat16 has float32's range.
+constexpr bool needs_wide_partial_sums(element_type type) { return type == element_type::f16; }
+
+/// The NaN that a GPU's arithmetic gives.
+HMOE_HOST_DEVICE inline float failed_value() { return bits_as<float>(+float_magnitude_mask); }
 
 /// What a sum starts from: adding to -0 changes no value, so a sum of one term is an exact copy. An empty sum
 /// is +0.

@@ -6,6 +6,7 @@
 
 #include <hmoe/cuda/block_copy.cuh>
 #include <hmoe/kernels/gather.cuh>
+#include <hmoe/kernels/gather_wide.cuh>
 #include <hmoe/kernels/scatter.cuh>
 #include <hmoe/kernels/weigh.cuh>
 
@@ -64,11 +65,26 @@ void scatter_rows(Backend& backend, const quantize_job& job) {
             });
 }
 
+template <bool Aligned, is_cuda Backend>
+void gather_wide_rows(Backend& backend, const gather_job& job) {
+  const std::int64_t pieces = ceil_div(job.output.width, kernels::wide_piece_columns);
+  backend.template launch<&kernels::gather_wide_rows<Aligned>>(
+      shape_for_warps(backend, job.where.items * pieces), job, pieces);
+}
+
 template <is_cuda Backend>
 void gather_rows(Backend& backend, const gather_job& job) {
-  const std::int64_t pieces = ceil_div(job.output.row_bytes(), kernels::gathered_piece_bytes);
   const std::uintptr_t addresses =
       job.places.alignment_bits() | alignment_bits(job.output.bytes()) | alignment_bits(job.addend.bytes());
+  if (job.wide_staging) {
+    // Float32 output may be whole packs where the float16 terms are not.
+    if (addresses % kernels::widest_load == 0 && job.output.width % kernels::wide_lane_columns == 0)
+      gather_wide_rows<true>(backend, job);
+    else
+      gather_wide_rows<false>(backend, job);
+    return;
+  }
+  const std::int64_t pieces = ceil_div(job.output.row_bytes(), kernels::gathered_piece_bytes);
   with_pack(job.output.type, addresses, [&]<class T, bool Aligned>(T, std::bool_constant<Aligned>) {
     backend.template launch<&kernels::gather_rows<T, Aligned>>(
         shape_for_warps(backend, job.where.items * pieces), job, pieces);

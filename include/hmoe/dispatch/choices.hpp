@@ -40,6 +40,9 @@ struct plan_input {
     return 0 <= value && value < experts ? static_cast<std::int32_t>(value) : no_expert;
   }
 
+  /// Of a choice with no expert: whether that is for an id out of range.
+  HMOE_HOST_DEVICE bool is_bad(std::int64_t i) const { return i < live_size() && id(i) != no_expert; }
+
   HMOE_HOST_DEVICE std::int64_t offset(std::int64_t i, std::int64_t stride) const {
     if (stride == weights.columns) return i;
     return i + static_cast<std::uint32_t>(i) / static_cast<std::uint32_t>(weights.columns) *
@@ -86,7 +89,7 @@ struct expert_key {
 
   HMOE_HOST_DEVICE std::int32_t operator()(std::int64_t i) const {
     const std::int32_t expert = choices.expert(i);
-    if (expert == no_expert && i < choices.live_size() && choices.id(i) != no_expert)
+    if (expert == no_expert && choices.is_bad(i))
       atomic_min(&notes->first_bad_choice, static_cast<std::int32_t>(i));
     return expert;
   }

@@ -76,7 +76,7 @@ struct find_owner : counting {
   HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
     const std::int32_t expert = choices.expert(i);
     if (expert == no_expert) {
-      records[i] = {};
+      records[i] = {choices.is_bad(i) ? +address::failed : +address::nowhere};
       return;
     }
     const slot_position at = find_slot(map, share, expert, ordinals[i]);
@@ -143,16 +143,18 @@ struct write_reply : counting {
   HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
     const std::int64_t rank = i / block.words();
     const std::int64_t index = i % block.words();
+    const bool tags_differ = cut.notes->rank_with_other_tag != unset;
     if (index == count_block::flag) {
       outbound[i] = cut.rows_needed();
     } else if (index == count_block::tag) {
-      outbound[i] = 0;
+      outbound[i] = tags_differ ? 1 : 0;
     } else if (index < block.slot(0)) {
       outbound[i] = received[(index - count_block::lane(0)) * map.ranks + rank];
     } else if (index < block.slot(cut.slots)) {
       outbound[i] = saturating_add{}(outbound[i], cut.starts[index - block.slot(0)]);
     }
     if (i <= cut.slots) cut.publish(i);
+    if (i == 0 && tags_differ) *cut.inbox_failed = 1;
   }
 };
 
@@ -166,12 +168,12 @@ struct read_reply : counting {
   }
 };
 
-/// By choice, and at least once. An owner that overflows takes no rows.
+/// By choice, and at least once. An owner that overflows, or has met another tag, takes no rows.
 struct place_rows : counting {
   HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
-    if (i < choices.size() && records[i].target != address::nowhere) {
-      if (heard(records[i].target, count_block::flag) != 0)
-        records[i] = {};
+    if (i < choices.size() && records[i].in_inbox()) {
+      if (heard(records[i].target, count_block::flag) != 0 || heard(records[i].target, count_block::tag) != 0)
+        records[i] = {address::failed};
       else
         records[i].row += heard(records[i].target, block.slot(local_slots[i]));
     }

@@ -31,7 +31,7 @@ struct dispatch_counters {
 /// Unless marked local, a call is collective: all ranks make the same calls in the same order, each from one
 /// thread at a time. Views are in the executor's memory, and work is ordered on its stream. Misuse throws
 /// before anything is written. Nothing allocates once the largest messages have been seen. A timeout or a
-/// backend failure poisons the object.
+/// backend failure poisons the object, and leaves NaN in the call's outputs.
 template <element T, hmoe::executor Executor>
 class dispatcher {
   using backend_type = typename Executor::backend_type;
@@ -58,8 +58,8 @@ class dispatcher {
   /// `tag` tells apart the layers that share a dispatcher: ranks that give different tags fail together.
   template <detail::expert_id Id>
   hmoe::plan plan(const basic_routing<Id>& chosen, std::uint32_t tag = 0) {
-    return core_->make_plan([&] {
-      detail::plan_input choices = detail::read_routing(*core_, chosen, 0);
+    return core()->make_plan([&] {
+      detail::plan_input choices = detail::read_routing(*core(), chosen, 0);
       choices.tag = static_cast<std::int32_t>(tag);
       return choices;
     });
@@ -69,7 +69,7 @@ class dispatcher {
   /// `errc::invalid_argument`, and the other ranks' `plan` fails as for a bad argument, with no wait for the
   /// deadline.
   void refuse_plan(const std::string& cause) {
-    core_->make_plan([&]() -> detail::plan_input { throw error(errc::invalid_argument, cause); });
+    core()->make_plan([&]() -> detail::plan_input { throw error(errc::invalid_argument, cause); });
   }
 
   /// Sends `[tokens, hidden]` to the experts.
@@ -106,7 +106,7 @@ class dispatcher {
   template <element U = T>
   inbox<U> lease(const hmoe::plan& made, std::int64_t width) {
     ask(operation::combine, motion::back, made).check_width("the lease", width, sizeof(U));
-    const detail::lease buffer = core_->inboxes().take();
+    const detail::lease buffer = core()->inboxes().take();
     return {made, buffer, {reinterpret_cast<U*>(buffer->rows), made.inbox_rows(), width}};
   }
 
@@ -177,36 +177,36 @@ class dispatcher {
   /// @{
 
   [[nodiscard]] pending<Executor, T> begin_dispatch(const hmoe::plan& made, input_rows<T> tokens) {
-    return {core_, outward(made, tokens).with_buffer()};
+    return {core(), outward(made, tokens).with_buffer()};
   }
 
   [[nodiscard]] pending<Executor, float8_e4m3> begin_dispatch_fp8(const hmoe::plan& made,
                                                                   input_rows<T> tokens) {
-    return {core_, outward(made, tokens).quantize().with_buffer()};
+    return {core(), outward(made, tokens).quantize().with_buffer()};
   }
 
   template <element U>
   [[nodiscard]] pending<Executor> begin_combine(const hmoe::plan& made, input_rows<U> rows,
                                                 matrix_view<U> output, input_rows<U> addend = {}) {
-    return {core_, back(made, rows, output).addend(addend).with_buffer()};
+    return {core(), back(made, rows, output).addend(addend).with_buffer()};
   }
 
   template <element U>
   [[nodiscard]] pending<Executor, std::remove_const_t<U>> begin_combine_backward(
       const hmoe::plan& made, matrix_view<U> output_gradient) {
-    return {core_, gradient_out(made, output_gradient).with_buffer()};
+    return {core(), gradient_out(made, output_gradient).with_buffer()};
   }
 
   template <element U>
   [[nodiscard]] pending<Executor, std::remove_const_t<U>> begin_combine_backward(
       const hmoe::plan& made, matrix_view<U> output_gradient, input_rows<U> rows,
       matrix_view<float> weights_gradient) {
-    return {core_, gradient_out(made, output_gradient, rows, weights_gradient).with_buffer()};
+    return {core(), gradient_out(made, output_gradient, rows, weights_gradient).with_buffer()};
   }
 
   [[nodiscard]] pending<Executor> begin_dispatch_backward(const hmoe::plan& made, input_rows<T> rows_gradient,
                                                           matrix_view<T> tokens_gradient) {
-    return {core_, gradient_back(made, rows_gradient, tokens_gradient).with_buffer()};
+    return {core(), gradient_back(made, rows_gradient, tokens_gradient).with_buffer()};
   }
 
   /// @}
@@ -214,13 +214,13 @@ class dispatcher {
   /// @{
 
   /// Local. `placement::even` at first.
-  const hmoe::placement& placement() const { return core_->plans().current_placement(); }
+  const hmoe::placement& placement() const { return core()->plans().current_placement(); }
 
   /// Local. The expert in each of this rank's slots.
   std::span<const std::int32_t> local_experts() const { return placement().experts_of(rank()); }
 
   /// Blocking. Later plans use this table; earlier ones keep theirs. Capture graphs again afterwards.
-  void set_placement(const hmoe::placement& where) { core_->set_placement(where); }
+  void set_placement(const hmoe::placement& where) { core()->set_placement(where); }
 
   /// Fills each slot of `to` with its expert's row in `from`. The matrices have a row per slot of this rank,
   /// of any type and width. They may be the same memory if one table only adds slots after the other's.
@@ -228,8 +228,8 @@ class dispatcher {
     requires std::is_trivially_copyable_v<U>
   void move_experts(const hmoe::placement& from, input_rows<U> from_rows, const hmoe::placement& to,
                     matrix_view<U> to_rows) {
-    core_->move_experts(slots("from_rows", from, from_rows, to_rows.columns),
-                        slots("to_rows", to, to_rows, to_rows.columns), std::nullopt);
+    core()->move_experts(slots("from_rows", from, from_rows, to_rows.columns),
+                         slots("to_rows", to, to_rows, to_rows.columns), std::nullopt);
   }
 
   /// As above, with the sum of the expert's rows over all its slots in `from`: the backward of
@@ -237,8 +237,8 @@ class dispatcher {
   template <element U>
   void sum_replicas(const hmoe::placement& from, input_rows<U> from_rows, const hmoe::placement& to,
                     matrix_view<U> to_rows) {
-    core_->move_experts(slots("from_rows", from, from_rows, to_rows.columns),
-                        slots("to_rows", to, to_rows, to_rows.columns), detail::type_of<U>);
+    core()->move_experts(slots("from_rows", from, from_rows, to_rows.columns),
+                         slots("to_rows", to, to_rows, to_rows.columns), detail::type_of<U>);
   }
 
   /// @}
@@ -246,40 +246,40 @@ class dispatcher {
   /// All local.
   /// @{
 
-  int rank() const { return core_->unjoined().rank(); }
-  int size() const { return core_->unjoined().size(); }
-  const hmoe::topology& topology() const { return core_->unjoined().nodes(); }
-  const dispatcher_options& options() const { return core_->shape().options; }
+  int rank() const { return core()->unjoined().rank(); }
+  int size() const { return core()->unjoined().size(); }
+  const hmoe::topology& topology() const { return core()->unjoined().nodes(); }
+  const dispatcher_options& options() const { return core()->shape().options; }
   /// The algorithm that tokens follow, and why.
-  const algorithm_choice& chosen_algorithm() const { return core_->shape().choice; }
+  const algorithm_choice& chosen_algorithm() const { return core()->shape().choice; }
   /// Why ranks of a node use messages rather than each other's memory; empty if they do not.
-  const std::string& why_no_windows() const { return core_->unjoined().why_no_windows(); }
+  const std::string& why_no_windows() const { return core()->unjoined().why_no_windows(); }
 
   /// The first bad id or overflow that fixed-size plans have met since the last call. It does not wait for
   /// the stream. Throws if the object is poisoned, or work on the GPU has timed out.
   std::optional<error> status() {
-    (backend_type::is_host ? core_->ranks() : core_->unjoined()).check_usable();
-    return core_->plans().take_status();
+    (backend_type::is_host ? core()->ranks() : core()->unjoined()).check_usable();
+    return core()->plans().take_status();
   }
 
   /// Blocks, with the deadline, until the stream is idle, and throws what `status()` then holds.
   void synchronize() {
-    core_->ranks().check_usable();
-    core_->ranks().settle(core_->backend());
+    core()->ranks().check_usable();
+    core()->ranks().settle(core()->backend());
     if (const std::optional<error> problem = status()) throw error(*problem);
   }
 
   /// Allocates, and on a GPU waits for the stream. After a failure there, only `peers` is filled.
   dispatch_counters counters() {
     dispatch_counters all{.rows_received = std::vector<std::int64_t>(size()),
-                          .peers = core_->ranks().counters()};
-    if (!backend_type::is_host && core_->ranks().peers().poisoned()) return all;
+                          .peers = core()->ranks().counters()};
+    if (!backend_type::is_host && core()->ranks().peers().poisoned()) return all;
     detail::choice_tally tally;
-    core_->ranks().settle(core_->backend());
-    core_->backend().copy(&tally, core_->space().tally, sizeof tally);
-    core_->backend().copy(all.rows_received.data(), core_->space().rows_received,
-                          size() * std::int64_t{sizeof(std::int64_t)});
-    core_->backend().synchronize();
+    core()->ranks().settle(core()->backend());
+    core()->backend().copy(&tally, core()->space().tally, sizeof tally);
+    core()->backend().copy(all.rows_received.data(), core()->space().rows_received,
+                           size() * std::int64_t{sizeof(std::int64_t)});
+    core()->backend().synchronize();
     all.choices = tally.choices;
     all.dropped = tally.dropped;
     return all;
@@ -288,10 +288,15 @@ class dispatcher {
   /// @}
 
   /// @private
-  friend detail::engine<backend_type>& engine_of(const dispatcher& moe) { return *moe.core_; }
+  friend detail::engine<backend_type>& engine_of(const dispatcher& moe) { return *moe.core(); }
 
  private:
-  request ask(operation what, motion way, const hmoe::plan& made) const { return {*core_, what, way, made}; }
+  const std::shared_ptr<detail::engine<backend_type>>& core() const {
+    detail::require(core_ != nullptr, "this dispatcher was moved from.");
+    return core_;
+  }
+
+  request ask(operation what, motion way, const hmoe::plan& made) const { return {*core(), what, way, made}; }
 
   request outward(const hmoe::plan& made, matrix_view<const T> tokens) const {
     return ask(operation::dispatch, motion::outward, made)
@@ -327,18 +332,18 @@ class dispatcher {
         .weighted_if(weighting::input);
   }
 
-  void perform(request asked) { core_->perform(asked.with_buffer().job()); }
+  void perform(request asked) { core()->perform(asked.with_buffer().job()); }
   template <class U>
   inbox<U> deliver(request asked) {
-    core_->perform(asked.with_buffer().job());
+    core()->perform(asked.with_buffer().job());
     return asked.template arrivals<U>();
   }
 
   template <class U>
   detail::slot_rows slots(const char* name, const hmoe::placement& where, matrix_view<U> rows,
                           std::int64_t width) const {
-    core_->check_placement("a placement", where);
-    detail::check_view(core_->backend(), name, rows, std::ssize(where.experts_of(rank())), width);
+    core()->check_placement("a placement", where);
+    detail::check_view(core()->backend(), name, rows, std::ssize(where.experts_of(rank())), width);
     return {where, detail::bytes_of(rows)};
   }
 

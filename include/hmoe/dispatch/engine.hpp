@@ -107,7 +107,8 @@ class engine {
   }
 
   void perform(const transfer& job) {
-    ranks().check_capture(backend(), name_of(job.what), shape_->hops() > 0);
+    ranks().check_usable();
+    link_.check_capture(backend(), name_of(job.what), shape_->hops() > 0);
     mover_->perform(backend(), job);
   }
 
@@ -125,10 +126,11 @@ class engine {
   void set_placement(const placement& where) {
     link<Backend>& peers = ranks();
     require(!backend().capturing(), "set_placement cannot be captured in a graph.");
+    const std::uint64_t own_print = fingerprint(where);  // it may throw, which must not poison
     std::optional<error> refusal;
     peers.collective(backend(), {.what = operation::set_placement}, [&] {
       peers.settle(backend());
-      const std::vector<std::uint64_t> prints = gather(peers.peers(), fingerprint(where));
+      const std::vector<std::uint64_t> prints = gather(peers.peers(), own_print);
       if (std::ranges::count(prints, prints.front()) == peers.size()) return;
       std::map<int, std::string> tables;
       for (int rank = 0; rank < peers.size(); ++rank)
@@ -151,15 +153,21 @@ class engine {
     check_slot_rows(from, to);
     const operation what = summed ? operation::sum_replicas : operation::move_experts;
     link<Backend>& peers = ranks();
+    peers.check_usable();
     peers.check_capture(backend(), name_of(what), peers.size() > 1);
     const std::uint64_t form = mix(mix(fingerprint(from.where), fingerprint(to.where)),
                                    static_cast<std::uint64_t>(summed.value_or(element_type{})));
-    peers.collective(backend(), {.what = what, .bytes = to.rows.columns, .form = form}, [&] {
-      if (summed)
-        experts_.sum(backend(), from, to, *summed);
-      else
-        experts_.move(backend(), from, to);
-    });
+    // Rows that stay in place are the only copy of their weights.
+    const std::int64_t kept =
+        !summed && overlap(from.rows, to.rows) ? std::min(from.rows.rows, to.rows.rows) : 0;
+    const call_outputs outputs{.rows = to.rows.slice(kept, to.rows.rows - kept)};
+    collective_or_nan(peers, backend(), {.what = what, .bytes = to.rows.columns, .form = form}, outputs,
+                      nullptr, [&] {
+                        if (summed)
+                          experts_.sum(backend(), from, to, *summed);
+                        else
+                          experts_.move(backend(), from, to);
+                      });
   }
 
   void check_placement(const char* name, const placement& where) const {

@@ -18,12 +18,18 @@ namespace hmoe::detail {
 template <class T>
 struct sum_of_rows {
   matrix_view<const T> rows;
-  T* total;
+  matrix_view<const float> wide_rows;  // partial sums, added last
+  std::byte* total;
+  bool wide_total;
 
   HMOE_HOST_DEVICE void operator()(std::int64_t column) const {
-    auto sum = static_cast<float>(rows(0, column));
-    for (std::int64_t row = 1; row < rows.rows; ++row) sum += static_cast<float>(rows(row, column));
-    total[column] = T(sum);
+    float sum = sum_start;
+    for (std::int64_t row = 0; row < rows.rows; ++row) sum += static_cast<float>(rows(row, column));
+    for (std::int64_t row = 0; row < wide_rows.rows; ++row) sum += wide_rows(row, column);
+    if (wide_total)
+      reinterpret_cast<float*>(total)[column] = sum;
+    else
+      reinterpret_cast<T*>(total)[column] = T(sum);
   }
 };
 
@@ -60,12 +66,14 @@ class expert_mover {
     int node;
     int rank;
     std::int32_t slot;
-    std::byte* row;  // on this rank only
+    std::byte* row;     // on this rank only
+    bool wide = false;  // a partial sum in float32
   };
   using holders = std::span<const holder>;
   struct pending_sum {
     matrix_view<std::byte> terms;
-    std::byte* total;
+    matrix_view<float> wide_terms;
+    holder total;
   };
 
   void list_holders(const slot_rows& table, std::vector<holder>& list) const {
@@ -120,8 +128,8 @@ class expert_mover {
 
   static const holder* nearest(holders near, const holder& target) {
     const holders own = std::ranges::equal_range(near, target.rank, {}, &holder::rank);
-    const auto same_slot = std::ranges::find(own, target.slot, &holder::slot);
-    if (same_slot != own.end()) return &*same_slot;
+    const auto same_slot = std::ranges::lower_bound(own, target.slot, {}, &holder::slot);
+    if (same_slot != own.end() && same_slot->slot == target.slot) return &*same_slot;
     return own.empty() ? &near.front() : &own.front();
   }
 
@@ -132,40 +140,57 @@ class expert_mover {
     message_list& messages = link_.messages();
     reduced_.clear();
     sums_.clear();
-    const auto take = [&](std::int64_t rows) {
-      return frame.take<std::byte>(rows * bytes, "summing replicas").data;
-    };
+    const std::int64_t width = bytes / size_of(type);
     for (std::int32_t expert = 0; expert < experts; ++expert) {
       const holder& root = of_expert(targets_, expert).front();
       for (holders left = of_expert(sources_, expert); !left.empty();) {
         const holders group = by_node ? in_node(left, left.front().node) : left;
         left = left.subspan(group.size());
         // The root's own node sends straight to it, in the second round.
-        if (group.size() == 1 || (by_node && group.front().node == root.node)) {
+        if ((group.size() == 1 && !group.front().wide) || (by_node && group.front().node == root.node)) {
           reduced_.insert(reduced_.end(), group.begin(), group.end());
           continue;
         }
-        holder total = by_node ? group.front() : root;
-        const bool mine = total.rank == link_.rank();
-        if (mine && by_node) total.row = take(1);
-        const matrix_view<std::byte> terms{mine ? take(std::ssize(group)) : nullptr, std::ssize(group),
-                                           bytes};
-        for (std::int64_t i = 0; i < terms.rows; ++i)
-          pass(messages, group[i], total.rank, mine ? terms.row(i) : nullptr, bytes);
-        if (mine) sums_.push_back({terms, total.row});
-        reduced_.push_back(total);
+        reduced_.push_back(
+            collect(messages, frame, group, by_node ? group.front() : root, by_node, width, type));
       }
     }
     link_.exchange(on);
     with_element(type, [&]<class T>(T) {
-      const std::int64_t width = bytes / std::int64_t{sizeof(T)};
       for (const pending_sum& job : sums_) {
         run(on,
             each(width, sum_of_rows<T>{{reinterpret_cast<const T*>(job.terms.data), job.terms.rows, width},
-                                       reinterpret_cast<T*>(job.total)}));
+                                       job.wide_terms,
+                                       job.total.row,
+                                       job.total.wide}));
       }
     });
     sources_.swap(reduced_);
+  }
+
+  /// Lists the messages that bring `group` to the rank of `total`, and there its sum. A partial sum gets a
+  /// row of scratch.
+  holder collect(message_list& messages, scratch_frame& frame, holders group, holder total, bool partial,
+                 std::int64_t width, element_type type) {
+    const bool mine = total.rank == link_.rank();
+    const auto take = [&](std::int64_t bytes) {
+      return mine && bytes > 0 ? frame.take<std::byte>(bytes, "summing replicas").data : nullptr;
+    };
+    const std::int64_t bytes = width * size_of(type);
+    const std::int64_t wide_bytes = width * std::int64_t{sizeof(float)};
+    if (partial) {
+      total.wide = needs_wide_partial_sums(type);
+      total.row = take(total.wide ? wide_bytes : bytes);
+    }
+    const std::int64_t wide_count = std::ranges::count(group, true, &holder::wide);
+    matrix_view<std::byte> terms{take((std::ssize(group) - wide_count) * bytes), 0, bytes};
+    matrix_view<std::byte> wide_terms{take(wide_count * wide_bytes), 0, wide_bytes};
+    for (const holder& term : group) {
+      matrix_view<std::byte>& list = term.wide ? wide_terms : terms;
+      pass(messages, term, total.rank, list.slice(list.rows++, 1).data, list.columns);
+    }
+    if (mine) sums_.push_back({terms, {reinterpret_cast<float*>(wide_terms.data), wide_count, width}, total});
+    return total;
   }
 
   link<Backend>& link_;

@@ -29,10 +29,11 @@ class token_paths {
 
   /// Where `holder` sends a token for `destination` in this hop; `no_rank` if it delivers it.
   int next(int hop, int holder, int destination) const {
-    if (nodes_.node_of(holder) != nodes_.node_of(destination))
-      return next_holder(nodes_, scheme_, hop, holder, destination);
+    if (!in_one_node(holder, destination)) return next_holder(nodes_, scheme_, hop, holder, destination);
     return windows_ || holder == destination ? no_rank : destination;
   }
+
+  bool in_one_node(int rank, int other) const { return nodes_.node_of(rank) == nodes_.node_of(other); }
 
   /// Who holds a token after so many hops; `no_rank` if it was delivered earlier.
   int holder(int hops_made, int source, int destination) const {
@@ -51,6 +52,7 @@ class token_paths {
 struct hop_roles {
   std::vector<std::int32_t> next;         // by destination: where this rank sends what it holds
   std::vector<std::int32_t> arrival;      // by destination: where this rank's own tokens arrive
+  std::vector<std::int32_t> last_leg;     // by destination: whether its own tokens are already in that node
   std::vector<std::int32_t> sender;       // by source: who hands its tokens to this rank
   std::vector<std::int32_t> sources_out;  // by peer: how many ranks' tokens this rank may send it
   std::vector<std::int32_t> sources_in;   // by peer: how many ranks' tokens it may send this rank
@@ -60,6 +62,7 @@ inline hop_roles find_roles(const topology& nodes, const token_paths& paths, int
   const int ranks = nodes.ranks();
   hop_roles roles{.next = std::vector(ranks, no_rank),
                   .arrival = {},
+                  .last_leg = {},
                   .sender = std::vector(ranks, no_rank),
                   .sources_out = std::vector(ranks, 0),
                   .sources_in = std::vector(ranks, 0)};
@@ -82,6 +85,8 @@ inline hop_roles find_roles(const topology& nodes, const token_paths& paths, int
   }
   for (int destination = 0; destination < ranks; ++destination) {
     roles.arrival.push_back(paths.holder(hop + 1, rank, destination));
+    const int departure = paths.holder(hop, rank, destination);
+    roles.last_leg.push_back(departure != no_rank && paths.in_one_node(departure, destination) ? 1 : 0);
     if (forwarded.empty() || paths.holder(hop, forwarded.front(), destination) != rank) continue;
     const int peer = roles.next[destination] = paths.next(hop, rank, destination);
     if (peer != no_rank) roles.sources_out[peer] = static_cast<std::int32_t>(forwarded.size());
@@ -89,9 +94,10 @@ inline hop_roles find_roles(const topology& nodes, const token_paths& paths, int
   return roles;
 }
 
-/// For uniform routing and a full batch.
+/// For uniform routing and a full batch. It assumes windows even where there are none, because the algorithm
+/// decides the order of sums, and a fall-back to messages must not change a bit.
 inline workload dispatch_workload(const cluster_shape& shape, algorithm scheme,
-                                  const dispatcher_options& options, std::int64_t row_bytes, bool windows) {
+                                  const dispatcher_options& options, std::int64_t row_bytes) {
   const auto choices = static_cast<double>(options.top_k);
   const auto batch_bytes = static_cast<double>(options.max_tokens * row_bytes);
   const auto chance_of_visit = [&](double places) {
@@ -104,18 +110,16 @@ inline workload dispatch_workload(const cluster_shape& shape, algorithm scheme,
   workload load{.network_messages = shape.network_messages(scheme),
                 .network_bytes = shape.largest_node * batch_bytes *
                                  (scheme == algorithm::flat ? remote_ranks : remote_nodes)};
-  // Whoever receives from the network writes the rows; without windows a relay sends them on first.
-  const double rows_written = choices + (scheme == algorithm::flat || windows ? 0 : remote_ranks);
-  load.local_bytes = rows_written * batch_bytes * shape.largest_node * slowdown;
+  load.local_bytes = choices * batch_bytes * shape.largest_node * slowdown;
   if (scheme == algorithm::leader) load.local_messages = shape.largest_node;
   return load;
 }
 
 inline algorithm_choice choose_for_tokens(const topology& nodes, const dispatcher_options& options,
-                                          std::int64_t row_bytes, bool windows) {
+                                          std::int64_t row_bytes) {
   const cluster_shape shape(nodes);
   return explain_cheapest(options.exchange.algorithm, shape, options.exchange.costs, [&](algorithm scheme) {
-    return dispatch_workload(shape, scheme, options, row_bytes, windows);
+    return dispatch_workload(shape, scheme, options, row_bytes);
   });
 }
 

@@ -63,14 +63,21 @@ class rows_by_expert {
 template <class T>
 class inbox {
  public:
+  /// An empty inbox, to assign to.
   inbox() = default;
   /// @private
   inbox(hmoe::plan made, detail::lease buffer, matrix_view<T> rows)
       : plan_(std::move(made)), buffer_(std::move(buffer)), rows_(rows) {}
 
-  const hmoe::plan& plan() const { return plan_; }
+  const hmoe::plan& plan() const {
+    check_not_moved();
+    return plan_;
+  }
   /// Valid while the inbox lives. Experts may overwrite them with their output.
-  matrix_view<T> rows() const { return buffer_ ? rows_ : matrix_view<T>{}; }
+  matrix_view<T> rows() const {
+    check_not_moved();
+    return rows_;
+  }
   /// The routing's weight of each row; 0 for padding. Unspecified for a lease.
   vector_view<const float> weights() const { return {buffer_ ? buffer_->weights : nullptr, rows().rows}; }
   rows_by_expert<T> by_expert() const {
@@ -90,6 +97,11 @@ class inbox {
   }
 
  private:
+  /// A move takes the buffer and leaves the view; an empty inbox has neither.
+  void check_not_moved() const {
+    detail::require(buffer_ || rows_.data == nullptr, "this inbox was moved from.");
+  }
+
   hmoe::plan plan_;
   detail::lease buffer_;
   matrix_view<T> rows_;

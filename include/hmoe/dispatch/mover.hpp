@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include <hmoe/dispatch/failed_outputs.hpp>
 #include <hmoe/dispatch/hop_messages.hpp>
 #include <hmoe/dispatch/inbox_pool.hpp>
 #include <hmoe/dispatch/workspace.hpp>
@@ -35,6 +36,16 @@ struct transfer {
 
   std::int64_t wire_bytes() const {
     return form == coding::plain ? tokens.row_bytes() : fp8_row{tokens.width}.bytes();
+  }
+
+  call_outputs outputs() const {
+    call_outputs all{.weights_gradient = bytes_of(weights_gradient)};
+    if (way == motion::back) all.rows = tokens.bytes();
+    if (way != motion::outward) return all;
+    all.rows =
+        rows.data != nullptr ? rows.bytes() : matrix_view{buffer->rows, plan->inbox_rows, wire_bytes()};
+    all.row_weights = bytes_of(matrix_view{buffer->weights, 1, plan->inbox_rows});
+    return all;
   }
 
   call identity() const {
@@ -81,10 +92,10 @@ struct fetch_value {
     if (where.halted != nullptr && *where.halted != 0) return;
     const address at = where.all[i];
     const std::int64_t choice = i % where.per_item;
-    float value = 0;
+    float value = at.target == address::failed ? failed_value() : 0;
     if (at.in_inbox())
       value = *places.value(at);
-    else if (at.target != address::nowhere)
+    else if (at.target == address::staged || at.target == address::staged_again)
       value = reinterpret_cast<const float*>(places.row(at))[choice];
     values(i / where.per_item, choice) = value;
   }
@@ -99,7 +110,10 @@ class mover {
 
   /// A whole collective call.
   void perform(Backend& on, const transfer& job) {
-    link_.collective(on, job.identity(), [&] {
+    // A failed inbox receives nothing. The tokens that it lacks have failed addresses.
+    const bool may_fail = !shape_.exact() && job.way == transfer::motion::outward;
+    const std::int32_t* const inbox_failed = may_fail ? job.plan->tables.head.inbox_failed : nullptr;
+    collective_or_nan(link_, on, job.identity(), job.outputs(), inbox_failed, [&] {
       if (job.way == transfer::motion::outward) send_out(on, job);
       if (job.way == transfer::motion::back) bring_back(on, job);
       if (job.way == transfer::motion::values_back)
@@ -130,6 +144,7 @@ class mover {
     return {.buffers = buffers,
             .rows_offset = shape_.inbox.rows_offset(),
             .stride = own.columns,
+            .staging_stride = own.columns,
             .self = link_.local_index(),
             .own_rows = own.data,
             .own_stride = own.stride};
@@ -205,22 +220,33 @@ class mover {
     if (inboxes_.shared() && (job.rows.data != job.buffer->rows || job.rows.stride != bytes)) {
       copy_live_rows(on, plan, job.rows.bytes(), {job.buffer->rows, plan.inbox_rows, bytes});
     }
-    row_places from = places(meet(on, job), job.rows.bytes());
+    const row_places from = places(meet(on, job), job.rows.bytes());
+    const element_type staged = shape_.returning_type(job.tokens.type);
+    const std::int64_t at_once = shape_.returning_columns(job.tokens.width, staged);
+    for (std::int64_t first = 0; first < job.tokens.width; first += at_once)
+      sum_columns(on, job, from, first, std::min(at_once, job.tokens.width - first), staged);
+    meet(on, job);
+  }
+
+  void sum_columns(Backend& on, const transfer& job, row_places from, std::int64_t first, std::int64_t width,
+                   element_type staged) {
+    const plan_storage& plan = *job.plan;
     const int set = shape_.sets - 1;
+    const bool wide = staged != job.tokens.type;
+    const std::int64_t bytes = width * size_of(staged);
+    from.rows_offset += first * size_of(job.tokens.type);
+    from.own_rows = job.rows.columns(first, width).data;
+    from.staging_stride = bytes;
     for (int level = shape_.hops(); level > 0; --level) {
       from.staging = staging(level);
       const item_addresses where = addresses(plan, set, level);
-      gather_rows(on, gather_job{where,
-                                 from,
-                                 {space_.received_rows[level - 1], where.items, job.tokens.width, bytes,
-                                  job.tokens.type},
-                                 {},
-                                 job.weighted});
+      const any_rows sums{space_.received_rows[level - 1], where.items, width, bytes, staged};
+      gather_rows(on, gather_job{where, from, sums, {}, job.weighted, wide});
       hop_back(on, plan, set, level - 1, bytes);
     }
     from.staging = staging(0);
-    gather_rows(on, gather_job{addresses(plan, set, 0), from, job.tokens, job.addend, job.weighted});
-    meet(on, job);
+    gather_rows(on, gather_job{addresses(plan, set, 0), from, job.tokens.columns(first, width),
+                               job.addend.columns(first, width), job.weighted, wide});
   }
 
   /// Returns the buffer's gradient of each row to the choice that the row came from.

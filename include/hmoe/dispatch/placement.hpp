@@ -49,22 +49,27 @@ class placement {
     return {experts, table};
   }
 
-  std::int32_t experts() const { return static_cast<std::int32_t>(replicas_.size()); }
-  int ranks() const { return static_cast<int>(first_slots_.size()) - 1; }
+  std::int32_t experts() const { return static_cast<std::int32_t>(live().replicas_.size()); }
+  int ranks() const { return static_cast<int>(live().first_slots_.size()) - 1; }
   /// The expert of each slot, in rank order.
-  std::span<const std::int32_t> slots() const { return slots_; }
+  std::span<const std::int32_t> slots() const { return live().slots_; }
   /// Where the rank's slots start in `slots()`.
-  std::int32_t first_slot(int rank) const { return first_slots_.at(rank); }
+  std::int32_t first_slot(int rank) const { return live().first_slots_.at(rank); }
   /// The expert of each of the rank's slots.
   std::span<const std::int32_t> experts_of(int rank) const {
-    return slots().subspan(first_slot(rank), first_slots_.at(rank + 1) - first_slot(rank));
+    return slots().subspan(first_slot(rank), first_slot(rank + 1) - first_slot(rank));
   }
   /// How many slots hold the expert.
-  std::int32_t replicas_of(std::int32_t expert) const { return replicas_.at(expert); }
+  std::int32_t replicas_of(std::int32_t expert) const { return live().replicas_.at(expert); }
 
   friend bool operator==(const placement&, const placement&) = default;
 
  private:
+  const placement& live() const {
+    detail::require(!first_slots_.empty(), "this placement was moved from.");
+    return *this;
+  }
+
   std::vector<std::int32_t> slots_;
   std::vector<std::int32_t> first_slots_{0};
   std::vector<std::int32_t> replicas_;

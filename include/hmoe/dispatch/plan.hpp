@@ -21,7 +21,8 @@ struct plan_head {
   plan_verdict* verdict = nullptr;
   std::int32_t* offsets = nullptr;
   std::int32_t* counts = nullptr;
-  std::int32_t* sent = nullptr;  // [lane][peer]
+  std::int32_t* inbox_failed = nullptr;  // whether this rank's overflowed, or met another tag
+  std::int32_t* sent = nullptr;          // [lane][peer]
   std::int32_t* received = nullptr;
 
   plan_head() = default;
@@ -29,6 +30,7 @@ struct plan_head {
       : verdict(memory.take<plan_verdict>(1)),
         offsets(memory.take<std::int32_t>(shape.inbox.slots + 1)),
         counts(memory.take<std::int32_t>(shape.inbox.slots)),
+        inbox_failed(memory.take<std::int32_t>(1)),
         sent(memory.take<std::int32_t>(std::int64_t{shape.block().lanes} * shape.ranks)),
         received(memory.take<std::int32_t>(std::int64_t{shape.block().lanes} * shape.ranks)) {}
 };

@@ -41,10 +41,14 @@ class planner {
     };
     next_ = by_hop(&hop_roles::next);
     arrival_ = by_hop(&hop_roles::arrival);
+    last_leg_ = by_hop(&hop_roles::last_leg);
     sender_ = by_hop(&hop_roles::sender);
     std::vector<std::int32_t> list(shape.ranks);
     for (int rank = 0; rank < shape.ranks; ++rank) list[rank] = ranks.nodes().local_index(rank);
     local_index_ = {ranks, list};
+    for (int rank = 0; rank < shape.ranks; ++rank)
+      list[rank] = ranks.nodes().node_of(rank) == ranks.nodes().node_of(ranks.rank()) ? 1 : 0;
+    is_neighbour_ = {ranks, list};
     list.clear();
     for (int set = 0; set < shape.sets && !shape.exact(); ++set) {
       for (const hop_bounds& bounds : shape.bounds[set])
@@ -124,7 +128,7 @@ class planner {
     if (verdict.refusing_rank == unset) return overflow(verdict);
     if (verdict.bad_choice != unset)
       return error(errc::invalid_argument,
-                   text("on ", name(link_.rank()), ", ", bad_id(verdict), " The choice was skipped."));
+                   text("on ", name(link_.rank()), ", ", bad_id(verdict), " That token's outputs are NaN."));
     return error(
         errc::invalid_argument,
         text(name(verdict.refusing_rank), " gave plan bad ids or arguments; its own error has the details."));
@@ -152,7 +156,8 @@ class planner {
             .totals = space_.totals,
             .starts = space_.starts,
             .offsets = made.tables.head.offsets,
-            .counts = made.tables.head.counts};
+            .counts = made.tables.head.counts,
+            .inbox_failed = made.tables.head.inbox_failed};
   }
 
   plan_closer closer_of(const plan_storage& made, const plan_input& choices) const {
@@ -204,8 +209,10 @@ class planner {
     if (map_.replicated_count > 0) share_replicas(on);
     run(on, each(choices.size(), find_owner{all}));
     for (int lane = 0; lane < all.block.lanes; ++lane) {
-      const next_rank_key arrival{space_.own_records, shape_.top_k(), lane < shape_.hops(),
-                                  of_hop(arrival_, lane % shape_.hops()), nullptr};
+      const int hop = lane % shape_.hops();
+      const next_rank_key arrival{
+          space_.own_records,    shape_.top_k(),         shape_.merging_of(lane / shape_.hops()),
+          of_hop(arrival_, hop), of_hop(last_leg_, hop), nullptr};
       run(on, rank_keys(choices.size(), shape_.ranks, arrival, space_.ordinals,
                         space_.arrivals + std::int64_t{lane} * shape_.ranks));
     }
@@ -283,21 +290,25 @@ class planner {
     for (int level = 0; level <= shape_.hops(); ++level) {
       const bool last = level == shape_.hops();
       const int per_item = shape_.choices_per_item(set, level);
+      const int onward_per_item = shape_.choices_per_item(set, level + 1);
       const std::int64_t choices = made.items[set][level] * per_item;
-      const next_rank_key key{level == 0 ? space_.own_records : space_.received_records, per_item,
-                              set == merged_paths, last ? nullptr : of_hop(next_, level),
+      const next_rank_key key{level == 0 ? space_.own_records : space_.received_records,
+                              per_item,
+                              shape_.merging_of(set),
+                              last ? nullptr : of_hop(next_, level),
+                              is_neighbour_.data(),
                               link_.carrier().halted()};
       write_addresses write{key,
                             local_index_.data(),
                             space_.ordinals,
                             space_.peer_starts,
                             made.tables.addresses[set][level],
-                            space_.sent_records};
+                            space_.sent_records,
+                            onward_per_item};
       if (last) {
         run(on, each(choices, write));
         return;
       }
-      const int onward_per_item = shape_.choices_per_item(set, level + 1);
       if (!shape_.exact()) {
         write.peer_starts = of_hop(fixed_starts_, shape_.lane(set, level));
         run(on, each(shape_.bounds[set][level].all_sent * onward_per_item,
@@ -324,7 +335,9 @@ class planner {
   memory_block status_;
   table<std::int32_t> next_;
   table<std::int32_t> arrival_;
+  table<std::int32_t> last_leg_;
   table<std::int32_t> sender_;
+  table<std::int32_t> is_neighbour_;
   table<std::int32_t> local_index_;
   table<std::int32_t> fixed_starts_;
   std::vector<std::shared_ptr<plan_storage>> pool_;

@@ -19,6 +19,7 @@ struct segments {
   std::int32_t* starts;        // the scan of this functor
   std::int32_t* offsets;       // the plan's; all 0 after an overflow
   std::int32_t* counts;
+  std::int32_t* inbox_failed;
 
   /// A slot's rows, with padding. Too many for `rows_per_expert` count as more than any inbox holds.
   HMOE_HOST_DEVICE std::int32_t operator()(std::int64_t slot) const {
@@ -41,6 +42,7 @@ struct segments {
   /// For every index up to and including `slots`.
   HMOE_HOST_DEVICE void publish(std::int64_t slot) const {
     offsets[slot] = overflows() ? 0 : starts[slot];
+    if (slot == 0) *inbox_failed = overflows() ? 1 : 0;
     if (slot < slots) counts[slot] = overflows() ? 0 : totals[slot];
   }
 };
@@ -78,10 +80,13 @@ struct finish_lone_plan {
 
   HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
     if (i < closer.choices.size()) {
-      const std::int32_t expert = cut.overflows() ? no_expert : closer.choices.expert(i);
-      addresses[i] = expert == no_expert ? address{}
-                                         : address{0, cut.starts[slot_of_expert[expert]] + ordinals[i],
-                                                   closer.choices.weight(i)};
+      const std::int32_t expert = closer.choices.expert(i);
+      if (expert == no_expert)
+        addresses[i] = {closer.choices.is_bad(i) ? +address::failed : +address::nowhere};
+      else if (cut.overflows())
+        addresses[i] = {address::failed};
+      else
+        addresses[i] = {0, cut.starts[slot_of_expert[expert]] + ordinals[i], closer.choices.weight(i)};
     }
     if (i <= cut.slots) cut.publish(i);
     if (i != 0) return;

@@ -10,14 +10,26 @@
 
 #include <hmoe/core/fp8.hpp>
 #include <hmoe/core/memory.hpp>
+#include <hmoe/core/rows.hpp>
 #include <hmoe/dispatch/hops.hpp>
 
 namespace hmoe::detail {
 
-/// Tokens go out merged: one row for all the choices that share a next rank. They come back the same way, or,
-/// for `by_choice`, along a second set of paths with a row per choice.
-enum path_set : std::uint8_t { merged_paths, separate_paths };
+/// Tokens go out merged: one row for all the choices that share a next rank. They come back the same way,
+/// unless some rows must return unsummed, which takes a second set of paths.
+enum path_set : std::uint8_t { merged_paths, return_paths };
 inline constexpr int most_path_sets = 2;
+
+/// Where the choices of a token share a row, and so are summed on the way back.
+enum class merging : std::uint8_t {
+  everywhere,
+  between_nodes,  // messages in a node return each row, as windows do, so the sums have the same bits
+  nowhere,
+};
+
+HMOE_HOST_DEVICE constexpr bool merges(merging rule, bool inside_owners_node) {
+  return rule == merging::everywhere || (rule == merging::between_nodes && !inside_owners_node);
+}
 
 /// A product that stops just past the limit of bytes, where allocation refuses it.
 inline std::int64_t bounded_product(std::int64_t a, std::int64_t b) {
@@ -95,6 +107,8 @@ struct dispatch_shape {
   int ranks;
   bool windows;
   algorithm_choice choice;
+  bool sums_cross_nodes;
+  std::int64_t staged_row_bytes;  // of the longest row in a message
   int sets;
   std::vector<hop_roles> roles;
   std::array<std::vector<hop_bounds>, most_path_sets> bounds;
@@ -105,14 +119,17 @@ struct dispatch_shape {
         inbox(given, type, nodes.ranks()),
         ranks(nodes.ranks()),
         windows(use_windows),
-        choice(choose_for_tokens(nodes, given, inbox.token_bytes, use_windows)) {
+        choice(choose_for_tokens(nodes, given, inbox.token_bytes)),
+        sums_cross_nodes(given.summation == summation::by_node && nodes.nodes() > 1),
+        staged_row_bytes(std::max(inbox.row_bytes, given.hidden * size_of(returning_type(type)))) {
     const token_paths paths(nodes, choice.algorithm, windows);
-    sets = options.summation == summation::by_choice && paths.hops() > 0 ? 2 : 1;
+    const bool messages_in_a_node = !windows && nodes.nodes() < ranks;
+    sets = paths.hops() > 0 && (options.summation == summation::by_choice || messages_in_a_node) ? 2 : 1;
     for (int hop = 0; hop < paths.hops(); ++hop) roles.push_back(find_roles(nodes, paths, hop, rank));
     const auto largest_node = static_cast<std::int64_t>(cluster_shape(nodes).largest_node);
     for (int set = 0; set < sets; ++set) {
       for (int hop = 0; hop < hops(); ++hop)
-        bounds[set].push_back(bound_hop(set, hop, inboxes_served(hop, largest_node)));
+        bounds[set].push_back(bound_hop(nodes, rank, set, hop, inboxes_served(hop, largest_node)));
     }
   }
 
@@ -129,7 +146,24 @@ struct dispatch_shape {
   std::int64_t most_items(int set, int level) const {
     return level == 0 ? options.max_tokens : bounds[set][level - 1].all_received;
   }
-  int choices_per_item(int set, int level) const { return set == merged_paths || level == 0 ? top_k() : 1; }
+  int choices_per_item(int set, int level) const {
+    return level == 0 || merging_of(set) != merging::nowhere ? top_k() : 1;
+  }
+  merging merging_of(int set) const {
+    if (set == merged_paths) return merging::everywhere;
+    return sums_cross_nodes ? merging::between_nodes : merging::nowhere;
+  }
+
+  /// The type in which messages bring back rows of this type.
+  element_type returning_type(element_type type) const {
+    return sums_cross_nodes && needs_wide_partial_sums(type) ? element_type::f32 : type;
+  }
+  /// How many columns of a row come back at once: all, unless widening makes them too long to stage.
+  std::int64_t returning_columns(std::int64_t width, element_type staged) const {
+    constexpr std::int64_t aligned_columns = 8;  // 16 bytes of float16, for the widest moves
+    const std::int64_t room = staged_row_bytes / size_of(staged);
+    return width <= room ? width : room / aligned_columns * aligned_columns;
+  }
 
  private:
   /// Every row that a rank receives ends in an inbox that it serves, which bounds how many there can be.
@@ -138,12 +172,14 @@ struct dispatch_shape {
     return choice.algorithm == algorithm::flat || hop == stage_count(choice.algorithm) - 1 ? 1 : largest_node;
   }
 
-  hop_bounds bound_hop(int set, int hop, std::int64_t inboxes) const {
-    const std::int64_t per_source = options.max_tokens * (set == merged_paths ? 1 : options.top_k);
+  hop_bounds bound_hop(const topology& nodes, int rank, int set, int hop, std::int64_t inboxes) const {
     const std::int64_t ceiling = inboxes * inbox.rows;
     hop_bounds made;
     const auto add = [&](std::vector<std::int32_t>& list, std::int64_t& total, std::int32_t sources) {
-      const std::int64_t rows = std::min(sources * per_source, ceiling);
+      const int peer = static_cast<int>(list.size());
+      const bool neighbour = peer != rank && nodes.node_of(peer) == nodes.node_of(rank);
+      const std::int64_t per_token = merges(merging_of(set), neighbour) ? 1 : options.top_k;
+      const std::int64_t rows = std::min(sources * options.max_tokens * per_token, ceiling);
       list.push_back(static_cast<std::int32_t>(std::min(rows, limits::rows)));
       total += rows;
     };

@@ -55,6 +55,7 @@ class routing_simulation {
     traffic_meter plan(options_.exchange);
     traffic_meter out(options_.exchange);
     traffic_meter back(options_.exchange);
+    const std::int64_t returning_bytes = options_.hidden * size_of(shape_.returning_type(type_));
     for (const std::int64_t bytes : {map_.replicated_count * std::int64_t{sizeof(std::int32_t)},
                                      shape_.block().bytes(), shape_.block().bytes()}) {
       plan.all_to_all(bytes, shape_.inbox.largest_count_block_bytes());
@@ -65,7 +66,7 @@ class routing_simulation {
           plan.message(ends.first, ends.second,
                        rows * shape_.choices_per_item(set, hop + 1) * std::int64_t{sizeof(record)});
           if (set == merged_paths) out.message(ends.first, ends.second, rows * row_bytes);
-          if (set == shape_.sets - 1) back.message(ends.second, ends.first, rows * shape_.inbox.token_bytes);
+          if (set == shape_.sets - 1) back.message(ends.second, ends.first, rows * returning_bytes);
         }
       }
     }
@@ -98,8 +99,8 @@ class routing_simulation {
     for (std::int32_t i = 0; i < map_.replicated_count; ++i)
       spread_over_replicas{map_, source, demand.data(), room.data(), share.data()}(i);
     std::vector<std::int32_t> seen(options_.experts);
-    std::vector<std::int64_t> last_token(std::int64_t{most_stages} * nodes_.ranks(),
-                                         -1);  // by hop and receiver
+    // By set, hop and receiver: the token of the latest merged row.
+    std::vector<std::int64_t> last_token(std::int64_t{most_path_sets} * most_stages * nodes_.ranks(), -1);
     for (std::int64_t token = 0; token < ids.rows; ++token) {
       for (const std::int32_t id : std::span(ids.row(token), ids.columns)) {
         if (id == no_expert) continue;
@@ -107,9 +108,12 @@ class routing_simulation {
         int at = source;
         for (int hop = 0; paths_.next(hop, at, owner) != no_rank; ++hop) {
           const int next = paths_.next(hop, at, owner);
-          if (std::exchange(last_token[hop * nodes_.ranks() + next], token) != token)
-            ++sent_[merged_paths][hop][{at, next}];
-          ++sent_[separate_paths][hop][{at, next}];
+          for (int set = 0; set < shape_.sets; ++set) {
+            std::int64_t& last = last_token[shape_.lane(set, hop) * nodes_.ranks() + next];
+            if (!merges(shape_.merging_of(set), paths_.in_one_node(at, owner)) ||
+                std::exchange(last, token) != token)
+              ++sent_[set][hop][{at, next}];
+          }
           at = next;
         }
         ++delivered_[{at, owner}];

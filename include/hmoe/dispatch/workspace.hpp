@@ -55,8 +55,8 @@ struct workspace {
         most_received_records =
             std::max(most_received_records, bounds.all_received * shape.choices_per_item(set, hop + 1));
       }
-      sent_rows[hop] = memory.take<std::byte>(bounded_product(sent, shape.inbox.row_bytes) + 1);
-      received_rows[hop] = memory.take<std::byte>(bounded_product(received, shape.inbox.row_bytes) + 1);
+      sent_rows[hop] = memory.take<std::byte>(bounded_product(sent, shape.staged_row_bytes) + 1);
+      received_rows[hop] = memory.take<std::byte>(bounded_product(received, shape.staged_row_bytes) + 1);
     }
     const auto words = [&](std::int64_t count) { return memory.take<std::int32_t>(count); };
     const std::int64_t message_words = shape.ranks * std::max(shape.block().words(), shape.most_replicated());

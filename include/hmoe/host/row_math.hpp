@@ -14,6 +14,7 @@ namespace hmoe::detail {
 struct term {
   const std::byte* row;
   float weight;
+  bool wide;  // in a mixed sum: float32, among terms of a narrower type
 };
 
 /// Independent sums: enough to fill four AVX2 registers, and to let a compiler vectorise the portable loops.
@@ -21,17 +22,26 @@ inline constexpr int row_lanes = 32;
 using lane_sums = std::array<float, row_lanes>;
 
 template <class T>
-void sum_rows(const term* terms, int count, std::int64_t first, std::int64_t width, T* output) {
+void add_term(lane_sums& sums, const term& next, std::int64_t first, std::int64_t lanes) {
+  const T* const row = reinterpret_cast<const T*>(next.row) + first;
+  for (std::int64_t lane = 0; lane < lanes; ++lane)
+    sums[lane] = std::fma(next.weight, static_cast<float>(row[lane]), sums[lane]);
+}
+
+/// Terms are of type `T`; with `Mixed`, some may be wide.
+template <class T, bool Mixed, class Output>
+void sum_rows(const term* terms, int count, std::int64_t first, std::int64_t width, Output* output) {
   for (; first < width; first += row_lanes) {
     const std::int64_t lanes = smaller<std::int64_t>(row_lanes, width - first);
     lane_sums sums;
     sums.fill(sum_start);
     for (int i = 0; i < count; ++i) {
-      const T* const row = reinterpret_cast<const T*>(terms[i].row) + first;
-      for (std::int64_t lane = 0; lane < lanes; ++lane)
-        sums[lane] = std::fma(terms[i].weight, static_cast<float>(row[lane]), sums[lane]);
+      if (Mixed && terms[i].wide)
+        add_term<float>(sums, terms[i], first, lanes);
+      else
+        add_term<T>(sums, terms[i], first, lanes);
     }
-    for (std::int64_t lane = 0; lane < lanes; ++lane) output[first + lane] = T(sums[lane]);
+    for (std::int64_t lane = 0; lane < lanes; ++lane) output[first + lane] = Output(sums[lane]);
   }
 }
 

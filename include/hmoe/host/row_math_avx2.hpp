@@ -97,20 +97,28 @@ struct lanes {
 static_assert(sizeof(lanes) == sizeof(lane_sums));
 
 template <class T>
-HMOE_DETAIL_AVX2 void sum_rows(const term* terms, int count, std::int64_t width, T* output) {
+HMOE_DETAIL_AVX2 inline void add_term(lanes& sums, const term& next, std::int64_t first) {
   // Hardware prefetchers lose track of many streams, and stop at each page's end.
   constexpr std::int64_t prefetch_bytes = 512;
+  const T* const row = reinterpret_cast<const T*>(next.row) + first;
+  __builtin_prefetch(reinterpret_cast<const char*>(row) + prefetch_bytes);
+  sums.add_product(lanes::all(next.weight), lanes::read(row));
+}
+
+template <class T, bool Mixed, class Output>
+HMOE_DETAIL_AVX2 void sum_rows(const term* terms, int count, std::int64_t width, Output* output) {
   std::int64_t first = 0;
   for (; first + row_lanes <= width; first += row_lanes) {
     lanes sums = lanes::all(sum_start);
     for (int i = 0; i < count; ++i) {
-      const T* const row = reinterpret_cast<const T*>(terms[i].row) + first;
-      __builtin_prefetch(reinterpret_cast<const char*>(row) + prefetch_bytes);
-      sums.add_product(lanes::all(terms[i].weight), lanes::read(row));
+      if (Mixed && terms[i].wide)
+        add_term<float>(sums, terms[i], first);
+      else
+        add_term<T>(sums, terms[i], first);
     }
     sums.write(output + first);
   }
-  detail::sum_rows(terms, count, first, width, output);
+  detail::sum_rows<T, Mixed>(terms, count, first, width, output);
 }
 
 template <class T>

@@ -1,6 +1,7 @@
 // The row primitives on the host.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstring>
@@ -18,12 +19,12 @@ class row_math {
  public:
   explicit row_math(const host_backend& backend) : avx2_(backend.avx2()) {}
 
-  template <class T>
-  void sum(const term* terms, int count, std::int64_t width, T* output) const {
+  template <class T, bool Mixed = false, class Output>
+  void sum(const term* terms, int count, std::int64_t width, Output* output) const {
 #ifdef HMOE_DETAIL_AVX2
-    if (avx2_) return avx2_rows::sum_rows(terms, count, width, output);
+    if (avx2_) return avx2_rows::sum_rows<T, Mixed>(terms, count, width, output);
 #endif
-    sum_rows(terms, count, 0, width, output);
+    sum_rows<T, Mixed>(terms, count, 0, width, output);
   }
 
   template <class T>
@@ -133,26 +134,36 @@ inline void scatter_rows(host_backend& backend, const quantize_job& job) {
                 });
 }
 
+template <class T>
+void gather_item(const row_math& math, const gather_job& job, std::int64_t item, term* terms) {
+  T* const output = job.output.row<T>(item);
+  const std::int64_t width = job.output.width;
+  int count = 0;
+  for (const address at : addresses_of(job.where, item)) {
+    if (at.target == address::failed) {
+      std::fill_n(output, width, T(failed_value()));
+      return;
+    }
+    if (at.has_row()) terms[count++] = {job.places.row(at), job.weighted ? at.weight : 1.0F, !at.in_inbox()};
+  }
+  if (job.addend.data != nullptr) terms[count++] = {job.addend.row<std::byte>(item), 1.0F, false};
+  if (count == 0)
+    std::fill_n(output, width, T(0.0F));
+  else if (job.wide_staging)
+    math.sum<float16, true>(terms, count, width, output);
+  else
+    math.sum<T>(terms, count, width, output);
+}
+
 inline void gather_rows(host_backend& backend, const gather_job& job) {
   const row_math math(backend);
-  const std::int64_t bytes = job.output.row_bytes();
-  parallel_runs(backend, job.where.items, grain_for(bytes * job.where.per_item),
+  parallel_runs(backend, job.where.items, grain_for(job.output.row_bytes() * job.where.per_item),
                 [&](std::int64_t first, std::int64_t last) {
                   std::array<term, limits::top_k + 1> terms;
-                  for (std::int64_t item = first; item < last; ++item) {
-                    int count = 0;
-                    for (const address at : addresses_of(job.where, item)) {
-                      if (at.has_row())
-                        terms[count++] = {job.places.row(at), job.weighted ? at.weight : 1.0F};
-                    }
-                    if (job.addend.data != nullptr) terms[count++] = {job.addend.row<std::byte>(item), 1.0F};
-                    if (count == 0)
-                      std::memset(job.output.row<std::byte>(item), 0, bytes);
-                    else
-                      with_element(job.output.type, [&]<class T>(T) {
-                        math.sum(terms.data(), count, job.output.width, job.output.row<T>(item));
-                      });
-                  }
+                  with_element(job.output.type, [&]<class T>(T) {
+                    for (std::int64_t item = first; item < last; ++item)
+                      gather_item<T>(math, job, item, terms.data());
+                  });
                 });
 }
 
@@ -165,8 +176,8 @@ inline void weigh_rows(host_backend& backend, const weigh_job& job) {
                       T* const row = job.rows.row<T>(i);
                       if (job.dots != nullptr)
                         job.dots[i] = math.dot(row, job.others.row<T>(i), job.rows.width);
-                      const term scaled{job.rows.row<std::byte>(i), job.weights[i]};
-                      math.sum(&scaled, 1, job.rows.width, row);
+                      const term scaled{job.rows.row<std::byte>(i), job.weights[i], false};
+                      math.sum<T>(&scaled, 1, job.rows.width, row);
                     }
                   });
                 });

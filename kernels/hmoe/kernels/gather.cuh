@@ -43,6 +43,11 @@ class lane_sum {
     }
   }
 
+  __device__ void fail() {
+    empty_ = false;
+    fill(failed_value());
+  }
+
   __device__ void store(T* row) {
     if (empty_) fill(0);
 #pragma unroll
@@ -72,7 +77,9 @@ __global__ void __launch_bounds__(most_row_threads) gather_rows(gather_job job, 
     const piece_of work(index, pieces);
     lane_sum<T, Aligned> sum(work.piece, static_cast<int>(job.output.width));
     for (int first = 0; first < job.where.per_item; first += warp_size) {
-      for (warp_addresses sources(job.where, job.places, work.item, first); sources.any();) {
+      warp_addresses sources(job.where, job.places, work.item, first);
+      if (sources.any_failed()) sum.fail();
+      while (sources.any()) {
         operand terms[rows_at_once];
         int loaded = 0;
 #pragma unroll

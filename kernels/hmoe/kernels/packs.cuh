@@ -87,6 +87,12 @@ class warp_addresses {
   }
 
   __device__ bool any() const { return left_ != 0; }
+  __device__ bool any_failed() const {
+    return __ballot_sync(whole_warp, mine_.target == address::failed) != 0;
+  }
+  __device__ bool next_is_staged() const {
+    return __shfl_sync(whole_warp, mine_.target, next_lane()) == address::staged;
+  }
   __device__ float next_weight() const { return __shfl_sync(whole_warp, mine_.weight, next_lane()); }
   __device__ std::byte* take_row() {
     const auto row = __shfl_sync(whole_warp, reinterpret_cast<unsigned long long>(row_), next_lane());
