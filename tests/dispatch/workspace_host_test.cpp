@@ -42,6 +42,15 @@ TEST(Workspace, FollowsTheDocumentedFormula) {
   }
 }
 
+TEST(Workspace, WithNoBoundItStartsSmallAndGivesTheWorstCaseAsItsMost) {
+  constexpr std::int64_t row = 2 * std::int64_t{7168}, mebibyte = 1 << 20;
+  const memory_needs needs = workspace_bytes<bfloat16>(
+      {.experts = 256, .top_k = 8, .hidden = 7168, .max_tokens = 4096}, topology::from_sizes({8}));
+  EXPECT_EQ(needs.inboxes, (row + 8) * 3 * 8 * 4096 * 8);
+  EXPECT_LT(needs.initial_inboxes, 4 * mebibyte);
+  EXPECT_LT(needs.initial_workspace, 4 * mebibyte);
+}
+
 TEST(Workspace, TakesTheOptionsNodesByDefault) {
   dispatcher_options options{.experts = 8, .top_k = 1, .hidden = 30, .max_tokens = 64, .inboxes = 1};
   EXPECT_EQ(workspace_bytes<float>(options).inboxes, 64 * (30 * 4 + 8));

@@ -6,6 +6,7 @@
 #include <hmoe/core/meeting.hpp>
 #include <hmoe/core/routing.hpp>
 #include <hmoe/core/steps.hpp>
+#include <hmoe/dispatch/shape.hpp>
 
 namespace hmoe::detail {
 
@@ -57,6 +58,9 @@ struct plan_notes {
   std::int32_t kept = 0;
   std::int32_t refusing_rank = unset;
   std::int32_t overflowing_rank = unset;
+  std::int32_t growing_rank = unset;
+  std::int32_t sent[most_lanes] = {};
+  std::int32_t received[most_lanes] = {};
   std::int32_t rank_with_other_tag = unset;
 };
 
@@ -69,6 +73,7 @@ struct plan_verdict {
   std::int32_t bad_choice;
   std::int64_t bad_id;
   std::int32_t rank_with_other_tag;
+  bool must_grow;  // some rank's buffers are too small for now
 };
 
 /// Where fixed-size plans leave their first problem, for the host to poll.
@@ -101,25 +106,28 @@ struct plan_closer {
   plan_notes* notes;
   plan_verdict* verdict;
   plan_status* status;  // null for exact sizes
-  choice_tally* tally;
+  choice_tally* tally;  // null if the choices have been counted already
 
   HMOE_HOST_DEVICE void close(std::int32_t refusing_rank, std::int32_t overflowing_rank,
-                              std::int32_t rows_needed) const {
+                              std::int32_t rows_needed, bool must_grow) const {
     const std::int32_t bad = notes->first_bad_choice;
     *verdict = {refusing_rank,
                 overflowing_rank,
                 rows_needed,
                 bad,
                 bad == unset ? 0 : choices.id(bad),
-                notes->rank_with_other_tag};
+                notes->rank_with_other_tag,
+                must_grow};
     if (status != nullptr &&
         (refusing_rank != unset || overflowing_rank != unset || notes->rank_with_other_tag != unset) &&
         load_acquire(&status->raised) == 0) {
       status->verdict = *verdict;
       store_release(&status->raised, 1);
     }
-    tally->choices += choices.live_size();
-    tally->dropped += choices.live_size() - notes->kept;
+    if (tally != nullptr) {
+      tally->choices += choices.live_size();
+      tally->dropped += choices.live_size() - notes->kept;
+    }
     *notes = {};
   }
 };

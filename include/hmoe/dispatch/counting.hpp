@@ -2,8 +2,8 @@
 //
 // In the request, each source tells each rank how many rows it has for that rank's slots, and how many of its
 // tokens will arrive there in each hop. In the reply, the rank says where in its inbox the source's rows
-// start, and how many rows it expects from that peer in each hop. A rank sends and keeps only words per slot
-// and per rank.
+// start, how many rows it expects from that peer in each hop, and whether they all fit. A rank sends and
+// keeps only words per slot and per rank.
 #pragma once
 
 #include <cstdint>
@@ -15,6 +15,10 @@ namespace hmoe::detail {
 
 /// A choice on its way: the same fields as an address, but `target` is the rank that owns the slot.
 using record = address;
+
+/// A reply's flag is 0 if the rows fit, the rows needed if they overflow, and this if buffers must grow
+/// first.
+inline constexpr std::int32_t reply_to_grow = -1;
 
 /// What the steps share.
 struct counting {
@@ -38,7 +42,7 @@ struct counting {
   std::int32_t* totals;
   std::int32_t* sent;  // the plan's: [lane][peer]
   std::int32_t* received;
-  std::int64_t* rows_received;
+  std::int64_t* rows_received;  // null if they have been counted already
 
   HMOE_HOST_DEVICE std::int32_t& word(std::int32_t* blocks, std::int64_t rank, std::int64_t index) const {
     return blocks[rank * block.words() + index];
@@ -95,14 +99,34 @@ struct write_request : counting {
       outbound[i] = refused || cut.notes->first_bad_choice != unset ? 1 : 0;
     } else if (index == count_block::tag) {
       outbound[i] = choices.tag;
-    } else if (index < block.slot(0)) {
+    } else if (index < block.departure(0)) {
       const std::int64_t at = (index - count_block::lane(0)) * map.ranks + rank;
       outbound[i] = arrivals[at];
       received[at] = 0;
+    } else if (index < block.slot(0)) {
+      outbound[i] = 0;
     } else {
       const std::int64_t slot = map.first_slot[rank] + index - block.slot(0);
       outbound[i] = slot < map.first_slot[rank + 1] ? share[slot] : 0;
     }
+  }
+};
+
+/// By lane and receiver. A relay learns from its sources how many rows it will send, in time to reply whether
+/// they fit.
+struct add_departures {
+  count_block block;
+  std::int32_t ranks;
+  int hops;
+  const std::int32_t* relays;  // [hop][receiver]
+  const std::int32_t* arrivals;
+  std::int32_t* outbound;
+
+  HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
+    if (arrivals[i] == 0) return;
+    const int lane = static_cast<int>(i / ranks);
+    const std::int32_t relay = relays[std::int64_t{lane % hops} * ranks + i % ranks];
+    atomic_add(&outbound[relay * block.words() + block.departure(lane)], arrivals[i]);
   }
 };
 
@@ -132,6 +156,13 @@ struct read_request : counting {
                              senders[std::int64_t{lane % hops} * map.ranks + source]],
                    rows);
     }
+    for (int lane = 0; lane < block.departures; ++lane) {
+      if (const std::int32_t rows = heard(source, block.departure(lane)))
+        atomic_add(&cut.notes->sent[lane], rows);
+      if (const std::int32_t rows = heard(source, count_block::lane(lane)))
+        atomic_add(&cut.notes->received[lane], rows);
+    }
+    if (rows_received == nullptr) return;
     std::int64_t rows = 0;
     for (int slot = 0; slot < cut.slots; ++slot) rows += heard(source, block.slot(slot));
     rows_received[source] += rows;
@@ -140,17 +171,36 @@ struct read_request : counting {
 
 /// By rank and word.
 struct write_reply : counting {
+  std::int32_t room_to_send[most_lanes] = {};
+  std::int32_t room_to_receive[most_lanes] = {};
+
+  write_reply(const counting& all, const row_counts& room) : counting(all) {
+    for (int lane = 0; lane < most_lanes; ++lane) {
+      room_to_send[lane] = static_cast<std::int32_t>(room.sent[lane]);
+      room_to_receive[lane] = static_cast<std::int32_t>(room.received[lane]);
+    }
+  }
+
+  HMOE_HOST_DEVICE std::int32_t flag() const {
+    if (cut.overflows()) return cut.rows_needed();
+    bool lacks_room = cut.lacks_room();
+    for (int lane = 0; lane < most_lanes; ++lane)
+      lacks_room |=
+          cut.notes->sent[lane] > room_to_send[lane] || cut.notes->received[lane] > room_to_receive[lane];
+    return lacks_room ? reply_to_grow : 0;
+  }
+
   HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
     const std::int64_t rank = i / block.words();
     const std::int64_t index = i % block.words();
     const bool tags_differ = cut.notes->rank_with_other_tag != unset;
     if (index == count_block::flag) {
-      outbound[i] = cut.rows_needed();
+      outbound[i] = flag();
     } else if (index == count_block::tag) {
       outbound[i] = tags_differ ? 1 : 0;
-    } else if (index < block.slot(0)) {
+    } else if (index < block.departure(0)) {
       outbound[i] = received[(index - count_block::lane(0)) * map.ranks + rank];
-    } else if (index < block.slot(cut.slots)) {
+    } else if (block.slot(0) <= index && index < block.slot(cut.slots)) {
       outbound[i] = saturating_add{}(outbound[i], cut.starts[index - block.slot(0)]);
     }
     if (i <= cut.slots) cut.publish(i);
@@ -161,8 +211,10 @@ struct write_reply : counting {
 /// By owner.
 struct read_reply : counting {
   HMOE_HOST_DEVICE void operator()(std::int64_t owner) const {
-    if (heard(owner, count_block::flag) != 0)
-      atomic_min(&cut.notes->overflowing_rank, static_cast<std::int32_t>(owner));
+    if (const std::int32_t flag = heard(owner, count_block::flag)) {
+      atomic_min(flag == reply_to_grow ? &cut.notes->growing_rank : &cut.notes->overflowing_rank,
+                 static_cast<std::int32_t>(owner));
+    }
     for (int lane = 0; lane < block.lanes; ++lane)
       sent[std::int64_t{lane} * map.ranks + owner] = heard(owner, count_block::lane(lane));
   }
@@ -180,7 +232,8 @@ struct place_rows : counting {
     if (i != 0) return;
     const std::int32_t overflowing = cut.notes->overflowing_rank;
     closer.close(cut.notes->refusing_rank, overflowing,
-                 overflowing == unset ? 0 : heard(overflowing, count_block::flag));
+                 overflowing == unset ? 0 : heard(overflowing, count_block::flag),
+                 cut.notes->growing_rank != unset);
   }
 };
 

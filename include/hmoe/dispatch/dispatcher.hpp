@@ -30,8 +30,8 @@ struct dispatch_counters {
 ///
 /// Unless marked local, a call is collective: all ranks make the same calls in the same order, each from one
 /// thread at a time. Views are in the executor's memory, and work is ordered on its stream. Misuse throws
-/// before anything is written. Nothing allocates once the largest messages have been seen. A timeout or a
-/// backend failure poisons the object, and leaves NaN in the call's outputs.
+/// before anything is written. Nothing allocates once the largest plans and messages have been seen. A
+/// timeout or a backend failure poisons the object, and leaves NaN in the call's outputs.
 template <element T, hmoe::executor Executor>
 class dispatcher {
   using backend_type = typename Executor::backend_type;
@@ -96,7 +96,8 @@ class dispatcher {
 
   /// `output[t]` becomes the weighted sum of token t's `rows`, plus `addend[t]` if given, which may be
   /// `output` itself. `rows` are in the inbox's order, of any type and width up to `max_row_bytes`. With
-  /// windows, rows that are not an inbox's cost one more copy.
+  /// windows, rows that are not an inbox's cost one more copy. Another plan's inbox is refused, as is one
+  /// that was let go.
   template <element U>
   void combine(const hmoe::plan& made, input_rows<U> rows, matrix_view<U> output, input_rows<U> addend = {}) {
     perform(back(made, rows, output).addend(addend));
@@ -106,7 +107,7 @@ class dispatcher {
   template <element U = T>
   inbox<U> lease(const hmoe::plan& made, std::int64_t width) {
     ask(operation::combine, motion::back, made).check_width("the lease", width, sizeof(U));
-    const detail::lease buffer = core()->inboxes().take();
+    const detail::lease buffer = core()->inboxes(storage_of(made)).take(&storage_of(made));
     return {made, buffer, {reinterpret_cast<U*>(buffer->rows), made.inbox_rows(), width}};
   }
 
@@ -253,7 +254,7 @@ class dispatcher {
   /// The algorithm that tokens follow, and why.
   const algorithm_choice& chosen_algorithm() const { return core()->shape().choice; }
   /// Why ranks of a node use messages rather than each other's memory; empty if they do not.
-  const std::string& why_no_windows() const { return core()->unjoined().why_no_windows(); }
+  const std::string& why_no_windows() const { return core()->why_no_windows(); }
 
   /// The first bad id or overflow that fixed-size plans have met since the last call. It does not wait for
   /// the stream. Throws if the object is poisoned, or work on the GPU has timed out.
@@ -276,8 +277,8 @@ class dispatcher {
     if (!backend_type::is_host && core()->ranks().peers().poisoned()) return all;
     detail::choice_tally tally;
     core()->ranks().settle(core()->backend());
-    core()->backend().copy(&tally, core()->space().tally, sizeof tally);
-    core()->backend().copy(all.rows_received.data(), core()->space().rows_received,
+    core()->backend().copy(&tally, core()->plans().state().tally, sizeof tally);
+    core()->backend().copy(all.rows_received.data(), core()->plans().state().rows_received,
                            size() * std::int64_t{sizeof(std::int64_t)});
     core()->backend().synchronize();
     all.choices = tally.choices;
@@ -344,6 +345,7 @@ class dispatcher {
                           std::int64_t width) const {
     core()->check_placement("a placement", where);
     detail::check_view(core()->backend(), name, rows, std::ssize(where.experts_of(rank())), width);
+    core()->check_memory(name, detail::bytes_of(rows));
     return {where, detail::bytes_of(rows)};
   }
 

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include <hmoe/core/check.hpp>
+#include <hmoe/dispatch/address_ranges.hpp>
 #include <hmoe/dispatch/expert_mover.hpp>
 #include <hmoe/dispatch/planner.hpp>
 #include <hmoe/dispatch/side_lane.hpp>
@@ -40,15 +41,16 @@ class engine {
          const dispatcher_options& options, element_type type)
       : link_(std::move(backend), std::move(world), options.exchange, list_options(options, type)),
         experts_(link_) {
-    std::optional<inbox_shape> inbox;
-    succeed_together(link_.peers(), [&] { inbox.emplace(options, type, link_.size()); });
-    dense_.emplace(link_, options.exchange, inbox->largest_count_block_bytes());
-    inboxes_.emplace(link_, *inbox, options.inboxes);
     succeed_together(link_.peers(), [&] {
-      shape_.emplace(options, type, link_.nodes(), link_.rank(), inboxes_->windows());
-      space_.emplace(claim_workspace(), *shape_);
-      planner_.emplace(link_, *dense_, *shape_, *space_);
-      mover_.emplace(link_, *shape_, *space_, *inboxes_);
+      // Windows or not, its options, its choice of algorithm and its longest row are the same.
+      shape_.emplace(options, type, link_.nodes(), link_.rank(), options.exchange.windows);
+      claim_workspace();
+    });
+    dense_.emplace(link_, options.exchange, shape_->inbox.largest_count_block_bytes());
+    buffers_.emplace(link_, options, type, workspace_claim_ ? options.workspace : vector_view<std::byte>{});
+    succeed_together(link_.peers(), [&] {
+      planner_.emplace(link_, *dense_, *buffers_);
+      mover_.emplace(link_, *buffers_);
       lane_.emplace(link_, *mover_, options.max_multiprocessors);
     });
     identity_ = link_.peers().current().object;
@@ -69,8 +71,9 @@ class engine {
   link<Backend>& unjoined() { return link_; }
   Backend& backend() const { return link_.backend(); }
   const dispatch_shape& shape() const { return *shape_; }
-  const workspace& space() const { return *space_; }
-  const inbox_pool<Backend>& inboxes() const { return *inboxes_; }
+  const inbox_pool<Backend>& inboxes() const { return *buffers_->current().inboxes; }
+  const inbox_pool<Backend>& inboxes(const plan_storage& made) const { return *buffers_->of(made).inboxes; }
+  const std::string& why_no_windows() const { return buffers_->why_no_windows(); }
   planner<Backend>& plans() { return *planner_; }
 
   const plan_storage& own(const plan& made) const {
@@ -99,8 +102,15 @@ class engine {
     }
     std::shared_ptr<plan_storage> made;
     peers.collective(backend(), {.what = operation::plan}, [&] {
-      made = planner_->free_plan();
-      planner_->make(*made, choices, refusal);
+      // On a GPU, freeing waits for every kernel, so there it is left to the next growth.
+      if constexpr (Backend::is_host) buffers_->release_outgrown();
+      for (bool again = false;; again = true) {
+        made = buffers_->free_plan();
+        if (planner_->make(*made, choices, refusal, again)) return;
+        const row_counts needed = std::exchange(made, nullptr)->rows_needed(buffers_->current().shape);
+        refusal = buffers_->grow(needed);
+        if (refusal) return;
+      }
     });
     if (refusal) throw error(*refusal);
     return plan(std::move(made));
@@ -108,7 +118,7 @@ class engine {
 
   void perform(const transfer& job) {
     ranks().check_usable();
-    link_.check_capture(backend(), name_of(job.what), shape_->hops() > 0);
+    prepare(job);
     mover_->perform(backend(), job);
   }
 
@@ -118,7 +128,7 @@ class engine {
       if constexpr (Backend::is_host) lane_->report_failure();
       ranks().check_usable();
     }
-    link_.check_capture(backend(), name_of(job.what), shape_->hops() > 0);
+    prepare(job);
     return lane_->submit(job);
   }
   void wait(std::uint64_t ticket) { lane_->wait(ticket); }
@@ -170,6 +180,16 @@ class engine {
                       });
   }
 
+  void check_outside_workspace(const char* name, matrix_view<std::byte> view) const {
+    if (workspace_claim_) check_apart(name, view, "the workspace", as_row(shape_->options.workspace));
+  }
+
+  /// Refuses a view that a dispatcher may overwrite.
+  void check_memory(const char* name, matrix_view<std::byte> view) const {
+    check_outside_workspace(name, view);
+    live_inbox_at(name, view.data, view.rows == 0);
+  }
+
   void check_placement(const char* name, const placement& where) const {
     require(where.experts() == shape_->options.experts && where.ranks() == link_.size(), name, " has ",
             where.experts(), " experts on ", where.ranks(), " ranks, but the dispatcher has ",
@@ -177,20 +197,22 @@ class engine {
   }
 
  private:
-  std::byte* claim_workspace() {
-    const std::int64_t needed = workspace(nullptr, *shape_).bytes;
+  /// Two dispatchers may be at work at once, on other threads or streams, so a workspace serves only the
+  /// first.
+  void claim_workspace() {
     const vector_view<std::byte> given = shape_->options.workspace;
-    if (given.data == nullptr && given.size == 0) {
-      own_space_ = memory_block(link_.memory(), needed, "the workspace; lower max_tokens or max_inbox_rows");
-      return own_space_.data();
-    }
-    require(given.size >= needed, "the workspace is too small: it has ", given.size,
-            " bytes, and these options need ", needed, "; see workspace_bytes.");
     check_view(backend(), "the workspace", given, given.size);
+    if (given.size == 0) return;
     constexpr std::uintptr_t widest_move = 16;
     require(reinterpret_cast<std::uintptr_t>(given.data) % widest_move == 0,
             "the workspace is not aligned to ", widest_move, " bytes.");
-    return given.data;
+    workspace_claim_ = address_ranges<const void*>::claim(given.data, given.size, this);
+  }
+
+  /// Before a transfer is performed or submitted.
+  void prepare(const transfer& job) {
+    link_.check_capture(backend(), name_of(job.what), buffers_->of(*job.plan).shape.hops() > 0);
+    if (shape_->inbox.grows && backend().capturing()) buffers_->keep_for_graph(*job.plan);
   }
 
   void check_slot_rows(const slot_rows& from, const slot_rows& to) const {
@@ -207,11 +229,10 @@ class engine {
   link<Backend> link_;
   expert_mover<Backend> experts_;
   // Optional only because each is built in its turn, between the ranks' agreements.
-  std::optional<dense_exchange<Backend>> dense_;
-  std::optional<inbox_pool<Backend>> inboxes_;
   std::optional<dispatch_shape> shape_;
-  memory_block own_space_;
-  std::optional<workspace> space_;
+  std::shared_ptr<void> workspace_claim_;
+  std::optional<dense_exchange<Backend>> dense_;
+  std::optional<buffers<Backend>> buffers_;
   std::optional<planner<Backend>> planner_;
   std::optional<mover<Backend>> mover_;
   std::optional<side_lane<Backend>> lane_;

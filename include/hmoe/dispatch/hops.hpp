@@ -53,6 +53,7 @@ struct hop_roles {
   std::vector<std::int32_t> next;         // by destination: where this rank sends what it holds
   std::vector<std::int32_t> arrival;      // by destination: where this rank's own tokens arrive
   std::vector<std::int32_t> last_leg;     // by destination: whether its own tokens are already in that node
+  std::vector<std::int32_t> relay;        // by receiver: who hands it this rank's tokens
   std::vector<std::int32_t> sender;       // by source: who hands its tokens to this rank
   std::vector<std::int32_t> sources_out;  // by peer: how many ranks' tokens this rank may send it
   std::vector<std::int32_t> sources_in;   // by peer: how many ranks' tokens it may send this rank
@@ -63,6 +64,7 @@ inline hop_roles find_roles(const topology& nodes, const token_paths& paths, int
   hop_roles roles{.next = std::vector(ranks, no_rank),
                   .arrival = {},
                   .last_leg = {},
+                  .relay = std::vector(ranks, no_rank),
                   .sender = std::vector(ranks, no_rank),
                   .sources_out = std::vector(ranks, 0),
                   .sources_in = std::vector(ranks, 0)};
@@ -87,6 +89,7 @@ inline hop_roles find_roles(const topology& nodes, const token_paths& paths, int
     roles.arrival.push_back(paths.holder(hop + 1, rank, destination));
     const int departure = paths.holder(hop, rank, destination);
     roles.last_leg.push_back(departure != no_rank && paths.in_one_node(departure, destination) ? 1 : 0);
+    if (roles.arrival.back() != no_rank) roles.relay[roles.arrival.back()] = departure;
     if (forwarded.empty() || paths.holder(hop, forwarded.front(), destination) != rank) continue;
     const int peer = roles.next[destination] = paths.next(hop, rank, destination);
     if (peer != no_rank) roles.sources_out[peer] = static_cast<std::int32_t>(forwarded.size());

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include <hmoe/core/fp8.hpp>
-#include <hmoe/dispatch/inbox_pool.hpp>
+#include <hmoe/dispatch/lease.hpp>
 #include <hmoe/dispatch/plan.hpp>
 
 namespace hmoe {

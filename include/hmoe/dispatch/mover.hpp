@@ -4,10 +4,9 @@
 #include <algorithm>
 #include <cstdint>
 
+#include <hmoe/dispatch/buffers.hpp>
 #include <hmoe/dispatch/failed_outputs.hpp>
 #include <hmoe/dispatch/hop_messages.hpp>
-#include <hmoe/dispatch/inbox_pool.hpp>
-#include <hmoe/dispatch/workspace.hpp>
 
 namespace hmoe::detail {
 
@@ -101,12 +100,12 @@ struct fetch_value {
   }
 };
 
+/// Moves rows through one set of buffers.
 template <class Backend>
-class mover {
+class row_mover {
  public:
-  mover(link<Backend>& ranks, const dispatch_shape& shape, const workspace& space,
-        const inbox_pool<Backend>& inboxes)
-      : link_(ranks), shape_(shape), space_(space), inboxes_(inboxes) {}
+  row_mover(link<Backend>& ranks, const buffer_set<Backend>& memory)
+      : link_(ranks), shape_(memory.shape), space_(memory.space), inboxes_(*memory.inboxes) {}
 
   /// A whole collective call.
   void perform(Backend& on, const transfer& job) {
@@ -142,7 +141,7 @@ class mover {
 
   row_places places(std::byte* const* buffers, matrix_view<std::byte> own) const {
     return {.buffers = buffers,
-            .rows_offset = shape_.inbox.rows_offset(),
+            .rows_offset = inboxes_.layout().rows_offset(),
             .stride = own.columns,
             .staging_stride = own.columns,
             .self = link_.local_index(),
@@ -254,7 +253,7 @@ class mover {
     const plan_storage& plan = *job.plan;
     const std::int64_t bytes = shape_.top_k() * float_bytes;
     row_places from = places(meet(on, job), {nullptr, 0, bytes});
-    from.values_offset = shape_.inbox.gradients_offset();
+    from.values_offset = inboxes_.layout().gradients_offset();
     from.own_values = job.buffer->gradients;
     for (int level = shape_.hops(); level >= 0; --level) {
       from.staging = staging(level);
@@ -273,6 +272,21 @@ class mover {
   const dispatch_shape& shape_;
   const workspace& space_;
   const inbox_pool<Backend>& inboxes_;
+};
+
+/// Performs a transfer in the buffers that its plan needs.
+template <class Backend>
+class mover {
+ public:
+  mover(link<Backend>& ranks, const buffers<Backend>& memory) : link_(ranks), buffers_(memory) {}
+
+  void perform(Backend& on, const transfer& job) {
+    row_mover(link_, buffers_.of(*job.plan)).perform(on, job);
+  }
+
+ private:
+  link<Backend>& link_;
+  const buffers<Backend>& buffers_;
 };
 
 }  // namespace hmoe::detail

@@ -46,7 +46,8 @@ struct dispatcher_options {
   /// If not 0, every expert has exactly this many rows, padding included: an `[experts, rows, hidden]` inbox.
   std::int64_t rows_per_expert = 0;
   /// Bounds an inbox, padding included. A routing that needs more is an overflow on all ranks.
-  /// 0 reserves the worst case, in which every choice of every rank comes to one.
+  /// With 0 and exact sizes, the buffers start small and grow when a plan needs more. With 0 and fixed sizes
+  /// they hold the worst case, in which every choice of every rank comes to one.
   std::int64_t max_inbox_rows = 0;
   /// The longest row that combine or a backward call will carry, if it is longer than a token.
   std::int64_t max_row_bytes = 0;
@@ -59,7 +60,9 @@ struct dispatcher_options {
   int max_multiprocessors = 0;
 
   exchange_options exchange{};
-  /// Optional: the executor's memory for staging and planning, of `workspace_bytes(...).workspace` bytes.
+  /// Optional: the executor's memory for staging and planning, of at least
+  /// `workspace_bytes(...).initial_workspace` bytes. It serves one dispatcher at a time. One that outgrows
+  /// it, or finds it taken, allocates its own.
   vector_view<std::byte> workspace{};
 };
 

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 #include <memory>
+#include <numeric>
 #include <span>
 #include <vector>
 
@@ -61,7 +62,8 @@ struct plan_storage {
       : keep_resources(std::move(resources)),
         block(resource, plan_tables(nullptr, shape).bytes, "a plan, whose size max_tokens and top_k set"),
         tables(block.data(), shape),
-        host_copy(tables.head_bytes) {
+        host_copy(tables.head_bytes),
+        windows(shape.windows) {
     carver memory(host_copy.data());
     host = {memory, shape};
     experts.reserve(shape.inbox.slots);
@@ -72,6 +74,7 @@ struct plan_storage {
   plan_tables tables;
   std::vector<std::byte> host_copy;
   plan_head host;
+  bool windows;  // whether its addresses are in the neighbours' inboxes
   bool counts_on_host = false;
 
   std::uint64_t owner = 0;   // the dispatcher's identity
@@ -86,6 +89,21 @@ struct plan_storage {
   }
   std::span<const std::int32_t> received(const dispatch_shape& shape, int set, int hop) const {
     return shape.exact() ? lane(host.received, shape, set, hop) : shape.bounds[set][hop].received;
+  }
+
+  /// With exact sizes.
+  row_counts rows_needed(const dispatch_shape& shape) const {
+    const auto total = [](std::span<const std::int32_t> rows) {
+      return std::accumulate(rows.begin(), rows.end(), std::int64_t{0});
+    };
+    row_counts needed{.inbox = inbox_rows};
+    for (int set = 0; set < shape.sets; ++set) {
+      for (int hop = 0; hop < shape.hops(); ++hop) {
+        needed.sent[shape.lane(set, hop)] = total(sent(shape, set, hop));
+        needed.received[shape.lane(set, hop)] = total(received(shape, set, hop));
+      }
+    }
+    return needed;
   }
 
  private:

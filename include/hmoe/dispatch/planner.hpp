@@ -10,62 +10,57 @@
 #include <optional>
 #include <vector>
 
+#include <hmoe/dispatch/buffers.hpp>
 #include <hmoe/dispatch/hop_messages.hpp>
 #include <hmoe/dispatch/levels.hpp>
-#include <hmoe/dispatch/workspace.hpp>
 #include <hmoe/exchange/dense.hpp>
 
 namespace hmoe::detail {
 
+/// What lasts from one plan to the next, in the executor's memory. With no base it only measures.
+struct planner_state {
+  plan_notes* notes;
+  choice_tally* tally;
+  std::int64_t* rows_received;
+  std::int32_t* slot_words;
+  std::int64_t bytes;
+
+  planner_state(std::byte* base, const dispatch_shape& shape) {
+    carver memory(base);
+    notes = memory.take<plan_notes>(1);
+    tally = memory.take<choice_tally>(1);
+    rows_received = memory.take<std::int64_t>(shape.ranks);
+    slot_words = reinterpret_cast<std::int32_t*>(memory.take<std::byte>(slot_bytes(shape)));
+    bytes = memory.used();
+  }
+
+  static std::int64_t slot_bytes(const dispatch_shape& shape) {
+    return slot_map::most_words(shape.options.experts, shape.all_slots(), shape.ranks) *
+           std::int64_t{sizeof(std::int32_t)};
+  }
+};
+
 template <class Backend>
 class planner {
  public:
-  planner(link<Backend>& ranks, dense_exchange<Backend>& dense, const dispatch_shape& shape,
-          const workspace& space)
+  planner(link<Backend>& ranks, dense_exchange<Backend>& dense, const buffers<Backend>& memory)
       : link_(ranks),
         dense_(dense),
-        shape_(shape),
-        space_(space),
-        placement_(placement::even(shape.options.experts, shape.ranks)),
-        slot_words_(ranks.host_memory(),
-                    slot_map::most_words(shape.options.experts, shape.all_slots(), shape.ranks) * word_bytes,
-                    "the placement"),
-        read_back_(ranks.host_memory(), plan_tables(nullptr, shape).head_bytes, "a plan's counts"),
-        status_(ranks.host_memory(), sizeof(plan_status), "a status") {
+        buffers_(memory),
+        placement_(placement::even(shape().options.experts, shape().ranks)),
+        slot_words_(ranks.host_memory(), planner_state::slot_bytes(shape()), "the placement"),
+        status_(ranks.host_memory(), sizeof(plan_status), "a status"),
+        state_block_(ranks.memory(), planner_state(nullptr, shape()).bytes, "the placement and the counters"),
+        state_(state_block_.data(), shape()) {
     *status_.data<plan_status>() = {};
-    const auto by_hop = [&](std::vector<std::int32_t> hop_roles::* list) {
-      std::vector<std::int32_t> all;
-      for (const hop_roles& roles : shape.roles)
-        all.insert(all.end(), (roles.*list).begin(), (roles.*list).end());
-      return table<std::int32_t>(ranks, all);
-    };
-    next_ = by_hop(&hop_roles::next);
-    arrival_ = by_hop(&hop_roles::arrival);
-    last_leg_ = by_hop(&hop_roles::last_leg);
-    sender_ = by_hop(&hop_roles::sender);
-    std::vector<std::int32_t> list(shape.ranks);
-    for (int rank = 0; rank < shape.ranks; ++rank) list[rank] = ranks.nodes().local_index(rank);
-    local_index_ = {ranks, list};
-    for (int rank = 0; rank < shape.ranks; ++rank)
-      list[rank] = ranks.nodes().node_of(rank) == ranks.nodes().node_of(ranks.rank()) ? 1 : 0;
-    is_neighbour_ = {ranks, list};
-    list.clear();
-    for (int set = 0; set < shape.sets && !shape.exact(); ++set) {
-      for (const hop_bounds& bounds : shape.bounds[set])
-        std::exclusive_scan(bounds.sent.begin(), bounds.sent.end(), std::back_inserter(list), 0);
-    }
-    fixed_starts_ = {ranks, list};
-
     Backend& on = ranks.backend();
-    run(on, each(1, fill_with<plan_notes>{space.notes, {}}));
-    on.zero(space.tally, sizeof(choice_tally));
-    on.zero(space.rows_received, shape.ranks * std::int64_t{sizeof(std::int64_t)});
-    on.zero(space.outbound, shape.ranks * shape.block().bytes());
+    on.zero(state_block_.data(), state_block_.bytes());
+    run(on, each(1, fill_with<plan_notes>{state_.notes, {}}));
     load_placement();
-    free_plan();
     ranks.settle(on);
   }
 
+  const planner_state& state() const { return state_; }
   const placement& current_placement() const { return placement_; }
 
   /// The stream must be idle.
@@ -75,21 +70,13 @@ class planner {
   }
 
   bool sends_messages() const {
-    return shape_.hops() > 0 ||
-           dense_.sends_messages(std::max(shape_.block().bytes(), map_.replicated_count * word_bytes));
-  }
-
-  /// A plan that nobody holds. Only this allocates, when more are alive than ever before.
-  std::shared_ptr<plan_storage> free_plan() {
-    const auto found =
-        std::ranges::find_if(pool_, [](const auto& storage) { return storage.use_count() == 1; });
-    if (found != pool_.end()) return *found;
-    return pool_.emplace_back(std::make_shared<plan_storage>(shape_, link_.memory(), link_.keep_memory()));
+    return shape().hops() > 0 ||
+           dense_.sends_messages(std::max(shape().block().bytes(), map_.replicated_count * word_bytes));
   }
 
   /// The body of the collective call. `refusal` is this rank's own, on entry; on return it is the error to
-  /// throw.
-  void make(plan_storage& made, plan_input choices, std::optional<error>& refusal) {
+  /// throw. Gives false, on all ranks, if the buffers must grow; the plan is then made `again`.
+  bool make(plan_storage& made, plan_input choices, std::optional<error>& refusal, bool again) {
     Backend& on = link_.backend();
     made.owner = link_.peers().current().object;
     made.number = link_.peers().current().number;
@@ -100,21 +87,23 @@ class planner {
     const std::uint64_t raised_before = load_acquire(raised);
     const bool lone = link_.size() == 1 && map_.replicated_count == 0;
     if (lone)
-      plan_alone(on, made, choices);
+      plan_alone(on, made, choices, again);
     else
-      count_together(on, made, choices, refusal.has_value());
+      count_together(on, made, choices, refusal.has_value(), again);
 
-    made.counts_on_host = shape_.exact() || Backend::is_host;
+    made.counts_on_host = shape().exact() || Backend::is_host;
     if (made.counts_on_host) read_back(on, made);
-    made.inbox_rows = shape_.exact() ? made.host.offsets[made.experts.size()] : shape_.inbox.rows;
+    made.inbox_rows = shape().exact() ? made.host.offsets[made.experts.size()] : shape().inbox.rows;
     if (made.counts_on_host && judge(*made.host.verdict, choices.tag, refusal)) {
       store_release(raised, raised_before);  // what is thrown is not reported again
-      return;
+      return true;
     }
-    for (int set = 0; set < shape_.sets; ++set) {
+    if (made.counts_on_host && made.host.verdict->must_grow) return false;
+    for (int set = 0; set < shape().sets; ++set) {
       made.items[set][0] = made.tokens;
       if (!lone) build_paths(on, made, set);
     }
+    return true;
   }
 
   /// The first problem that a fixed-size plan has met since the last time.
@@ -137,111 +126,124 @@ class planner {
  private:
   static constexpr std::int64_t word_bytes = sizeof(std::int32_t);
 
+  const dispatch_shape& shape() const { return buffers_.current().shape; }
+  const workspace& space() const { return buffers_.current().space; }
+  const hop_tables& hops() const { return buffers_.current().hops; }
+
   std::string name(int rank) const { return name_ranks({rank}, link_.nodes()); }
   const std::int32_t* of_hop(const table<std::int32_t>& all, int hop) const {
-    return all.data() + std::int64_t{hop} * shape_.ranks;
+    return all.data() + std::int64_t{hop} * shape().ranks;
   }
 
   void load_placement() {
-    map_ = slot_map::write(placement_, link_.nodes(), slot_words_.data<std::int32_t>(), space_.slot_words);
-    link_.backend().copy(space_.slot_words, slot_words_.data(), slot_words_.bytes());
+    map_ = slot_map::write(placement_, link_.nodes(), slot_words_.data<std::int32_t>(), state_.slot_words);
+    link_.backend().copy(state_.slot_words, slot_words_.data(), slot_words_.bytes());
   }
 
   segments segments_of(const plan_storage& made) const {
     return {.slots = static_cast<std::int32_t>(made.experts.size()),
-            .row_alignment = shape_.options.row_alignment,
-            .rows_per_expert = shape_.options.rows_per_expert,
-            .capacity = shape_.inbox.rows,
-            .notes = space_.notes,
-            .totals = space_.totals,
-            .starts = space_.starts,
+            .row_alignment = shape().options.row_alignment,
+            .rows_per_expert = shape().options.rows_per_expert,
+            .capacity = shape().inbox.rows,
+            .room = shape().inbox_room,
+            .notes = state_.notes,
+            .totals = space().totals,
+            .starts = space().starts,
             .offsets = made.tables.head.offsets,
             .counts = made.tables.head.counts,
             .inbox_failed = made.tables.head.inbox_failed};
   }
 
-  plan_closer closer_of(const plan_storage& made, const plan_input& choices) const {
-    return {choices, space_.notes, made.tables.head.verdict,
-            shape_.exact() ? nullptr : status_.data<plan_status>(), space_.tally};
+  plan_closer closer_of(const plan_storage& made, const plan_input& choices, bool again) const {
+    return {choices, state_.notes, made.tables.head.verdict,
+            shape().exact() ? nullptr : status_.data<plan_status>(), again ? nullptr : state_.tally};
   }
 
-  void plan_alone(Backend& on, const plan_storage& made, const plan_input& choices) {
+  void plan_alone(Backend& on, const plan_storage& made, const plan_input& choices, bool again) {
     const segments cut = segments_of(made);
     const finish_lone_plan finish{cut,
-                                  closer_of(made, choices),
+                                  closer_of(made, choices, again),
                                   map_.replica_slot,
-                                  space_.ordinals,
+                                  space().ordinals,
                                   made.tables.addresses[merged_paths][0],
-                                  space_.rows_received};
+                                  again ? nullptr : state_.rows_received};
     run(on,
-        rank_keys(choices.size(), cut.slots, lone_slot_key{{choices, space_.notes}, map_.replica_slot},
-                  space_.ordinals, space_.totals),
-        scan(cut.slots, lone_segment{cut}, space_.starts), each(finish.size(), finish));
+        rank_keys(choices.size(), cut.slots, lone_slot_key{{choices, state_.notes}, map_.replica_slot},
+                  space().ordinals, space().totals),
+        scan(cut.slots, lone_segment{cut}, space().starts), each(finish.size(), finish));
   }
 
-  void count_together(Backend& on, const plan_storage& made, const plan_input& choices, bool refused) {
+  void count_together(Backend& on, const plan_storage& made, const plan_input& choices, bool refused,
+                      bool again) {
     const counting all{.choices = choices,
                        .map = map_,
-                       .block = shape_.block(),
-                       .hops = shape_.hops(),
+                       .block = shape().block(),
+                       .hops = shape().hops(),
                        .refused = refused,
                        .cut = segments_of(made),
-                       .closer = closer_of(made, choices),
+                       .closer = closer_of(made, choices, again),
                        .halted = link_.carrier().halted(),
-                       .senders = sender_.data(),
-                       .expert_counts = space_.expert_counts,
-                       .ordinals = space_.ordinals,
-                       .share = space_.share,
-                       .local_slots = space_.local_slots,
-                       .records = space_.own_records,
-                       .arrivals = space_.arrivals,
-                       .outbound = space_.outbound,
-                       .inbound = space_.inbound,
-                       .totals = space_.totals,
+                       .senders = hops().sender.data(),
+                       .expert_counts = space().expert_counts,
+                       .ordinals = space().ordinals,
+                       .share = space().share,
+                       .local_slots = space().local_slots,
+                       .records = space().own_records,
+                       .arrivals = space().arrivals,
+                       .outbound = space().outbound,
+                       .inbound = space().inbound,
+                       .totals = space().totals,
                        .sent = made.tables.head.sent,
                        .received = made.tables.head.received,
-                       .rows_received = space_.rows_received};
-    const std::int64_t words = shape_.ranks * all.block.words();
+                       .rows_received = again ? nullptr : state_.rows_received};
+    const std::int64_t words = shape().ranks * all.block.words();
     run(on,
-        rank_keys(choices.size(), choices.experts, expert_key{choices, space_.notes}, space_.ordinals,
-                  space_.expert_counts),
+        rank_keys(choices.size(), choices.experts, expert_key{choices, state_.notes}, space().ordinals,
+                  space().expert_counts),
         each(choices.experts, share_of_single_slot{all}));
     if (map_.replicated_count > 0) share_replicas(on);
     run(on, each(choices.size(), find_owner{all}));
     for (int lane = 0; lane < all.block.lanes; ++lane) {
-      const int hop = lane % shape_.hops();
-      const next_rank_key arrival{
-          space_.own_records,    shape_.top_k(),         shape_.merging_of(lane / shape_.hops()),
-          of_hop(arrival_, hop), of_hop(last_leg_, hop), nullptr};
-      run(on, rank_keys(choices.size(), shape_.ranks, arrival, space_.ordinals,
-                        space_.arrivals + std::int64_t{lane} * shape_.ranks));
+      const int hop = lane % shape().hops();
+      const next_rank_key arrival{space().own_records,
+                                  shape().top_k(),
+                                  shape().merging_of(lane / shape().hops()),
+                                  of_hop(hops().arrival, hop),
+                                  of_hop(hops().last_leg, hop),
+                                  nullptr};
+      run(on, rank_keys(choices.size(), shape().ranks, arrival, space().ordinals,
+                        space().arrivals + std::int64_t{lane} * shape().ranks));
     }
-    run(on, each(words, write_request{all}));
+    const add_departures departures{all.block,           shape().ranks, all.hops,
+                                    hops().relay.data(), all.arrivals,  all.outbound};
+    run(on, each(words, write_request{all}),
+        each(std::int64_t{all.block.departures} * shape().ranks, departures));
     swap_words(on, all.block.bytes());
-    run(on, each(all.cut.slots, total_slot{all}), each(shape_.ranks, read_request{all}),
-        scan(all.cut.slots, all.cut, space_.starts), each(words, write_reply{all}));
+    run(on, each(all.cut.slots, total_slot{all}), each(shape().ranks, read_request{all}),
+        scan(all.cut.slots, all.cut, space().starts), each(words, write_reply(all, shape().room())));
     swap_words(on, all.block.bytes());
-    run(on, each(shape_.ranks, read_reply{all}),
+    run(on, each(shape().ranks, read_reply{all}),
         each(std::max<std::int64_t>(choices.size(), 1), place_rows{all}));
   }
 
   void share_replicas(Backend& on) {
-    run(on, each(std::int64_t{shape_.ranks} * map_.replicated_count,
-                 offer_demand{map_, space_.expert_counts, space_.outbound}));
+    run(on, each(std::int64_t{shape().ranks} * map_.replicated_count,
+                 offer_demand{map_, space().expert_counts, space().outbound}));
     swap_words(on, map_.replicated_count * word_bytes);
     run(on, each(map_.replicated_count,
-                 spread_over_replicas{map_, link_.rank(), space_.inbound, space_.room, space_.share}));
+                 spread_over_replicas{map_, link_.rank(), space().inbound, space().room, space().share}));
   }
 
   void swap_words(Backend& on, std::int64_t block_bytes) {
-    dense_.all_to_all(on, reinterpret_cast<const std::byte*>(space_.outbound),
-                      reinterpret_cast<std::byte*>(space_.inbound), block_bytes);
+    dense_.all_to_all(on, reinterpret_cast<const std::byte*>(space().outbound),
+                      reinterpret_cast<std::byte*>(space().inbound), block_bytes);
   }
 
   void read_back(Backend& on, plan_storage& made) {
-    on.copy(read_back_.data(), made.block.data(), read_back_.bytes());
+    const memory_block& head = buffers_.current().read_back;
+    on.copy(head.data(), made.block.data(), head.bytes());
     link_.settle(on);
-    std::memcpy(made.host_copy.data(), read_back_.data(), read_back_.bytes());
+    std::memcpy(made.host_copy.data(), head.data(), head.bytes());
   }
 
   /// Returns whether the plan failed. All ranks see the same verdict, so all take the same branch. With fixed
@@ -250,7 +252,7 @@ class planner {
     if (verdict.refusing_rank != unset) {
       refusal = try_together(link_.peers(), [&] {
         if (refusal) throw error(*refusal);
-        if (shape_.exact() && verdict.bad_choice != unset)
+        if (shape().exact() && verdict.bad_choice != unset)
           throw error(errc::invalid_argument, bad_id(verdict));
       });
     }
@@ -260,7 +262,7 @@ class planner {
         tags.emplace(static_cast<int>(tags.size()), text(static_cast<std::uint32_t>(given)));
       refusal = other_tags(name_differences(tags));
     }
-    if (!refusal && shape_.exact() && verdict.overflowing_rank != unset) refusal = overflow(verdict);
+    if (!refusal && shape().exact() && verdict.overflowing_rank != unset) refusal = overflow(verdict);
     return refusal.has_value();
   }
 
@@ -271,54 +273,54 @@ class planner {
   }
 
   std::string bad_id(const plan_verdict& verdict) const {
-    return text("ids[", verdict.bad_choice / shape_.top_k(), ", ", verdict.bad_choice % shape_.top_k(),
-                "] is ", verdict.bad_id, "; an id must be from 0 to ", shape_.options.experts - 1,
+    return text("ids[", verdict.bad_choice / shape().top_k(), ", ", verdict.bad_choice % shape().top_k(),
+                "] is ", verdict.bad_id, "; an id must be from 0 to ", shape().options.experts - 1,
                 ", or -1 for none.");
   }
 
   error overflow(const plan_verdict& verdict) const {
-    const bool per_expert = shape_.options.rows_per_expert != 0;
+    const bool per_expert = shape().options.rows_per_expert != 0;
     return {
         errc::overflow,
         text(per_expert ? "an expert on " : "the inbox of ", name(verdict.overflowing_rank), " needs ",
              verdict.rows_needed, " rows, but ", per_expert ? "rows_per_expert is " : "max_inbox_rows is ",
-             per_expert ? shape_.options.rows_per_expert : shape_.inbox.rows,
+             per_expert ? shape().options.rows_per_expert : shape().inbox.rows,
              ". Build a dispatcher with a larger bound, or limit the routing's capacity.")};
   }
 
   void build_paths(Backend& on, plan_storage& made, int set) {
-    for (int level = 0; level <= shape_.hops(); ++level) {
-      const bool last = level == shape_.hops();
-      const int per_item = shape_.choices_per_item(set, level);
-      const int onward_per_item = shape_.choices_per_item(set, level + 1);
+    for (int level = 0; level <= shape().hops(); ++level) {
+      const bool last = level == shape().hops();
+      const int per_item = shape().choices_per_item(set, level);
+      const int onward_per_item = shape().choices_per_item(set, level + 1);
       const std::int64_t choices = made.items[set][level] * per_item;
-      const next_rank_key key{level == 0 ? space_.own_records : space_.received_records,
+      const next_rank_key key{level == 0 ? space().own_records : space().received_records,
                               per_item,
-                              shape_.merging_of(set),
-                              last ? nullptr : of_hop(next_, level),
-                              is_neighbour_.data(),
+                              shape().merging_of(set),
+                              last ? nullptr : of_hop(hops().next, level),
+                              hops().is_neighbour.data(),
                               link_.carrier().halted()};
       write_addresses write{key,
-                            local_index_.data(),
-                            space_.ordinals,
-                            space_.peer_starts,
+                            hops().local_index.data(),
+                            space().ordinals,
+                            space().peer_starts,
                             made.tables.addresses[set][level],
-                            space_.sent_records,
+                            space().sent_records,
                             onward_per_item};
       if (last) {
         run(on, each(choices, write));
         return;
       }
-      if (!shape_.exact()) {
-        write.peer_starts = of_hop(fixed_starts_, shape_.lane(set, level));
-        run(on, each(shape_.bounds[set][level].all_sent * onward_per_item,
-                     fill_with<record>{space_.sent_records, {}}));
+      if (!shape().exact()) {
+        write.peer_starts = of_hop(hops().fixed_starts, shape().lane(set, level));
+        run(on, each(shape().bounds[set][level].all_sent * onward_per_item,
+                     fill_with<record>{space().sent_records, {}}));
       }
-      run(on, rank_keys(choices, shape_.ranks, key, space_.ordinals, space_.peer_counts),
-          scan(shape_.ranks, read_from{space_.peer_counts}, space_.peer_starts), each(choices, write));
-      const std::span<const std::int32_t> received = made.received(shape_, set, level);
-      exchange_rows(link_, on, reinterpret_cast<const std::byte*>(space_.sent_records),
-                    made.sent(shape_, set, level), reinterpret_cast<std::byte*>(space_.received_records),
+      run(on, rank_keys(choices, shape().ranks, key, space().ordinals, space().peer_counts),
+          scan(shape().ranks, read_from{space().peer_counts}, space().peer_starts), each(choices, write));
+      const std::span<const std::int32_t> received = made.received(shape(), set, level);
+      exchange_rows(link_, on, reinterpret_cast<const std::byte*>(space().sent_records),
+                    made.sent(shape(), set, level), reinterpret_cast<std::byte*>(space().received_records),
                     received, onward_per_item * std::int64_t{sizeof(record)});
       made.items[set][level + 1] = std::accumulate(received.begin(), received.end(), std::int64_t{0});
     }
@@ -326,21 +328,13 @@ class planner {
 
   link<Backend>& link_;
   dense_exchange<Backend>& dense_;
-  const dispatch_shape& shape_;
-  const workspace& space_;
+  const buffers<Backend>& buffers_;
   placement placement_;
   slot_map map_;
   memory_block slot_words_;
-  memory_block read_back_;
   memory_block status_;
-  table<std::int32_t> next_;
-  table<std::int32_t> arrival_;
-  table<std::int32_t> last_leg_;
-  table<std::int32_t> sender_;
-  table<std::int32_t> is_neighbour_;
-  table<std::int32_t> local_index_;
-  table<std::int32_t> fixed_starts_;
-  std::vector<std::shared_ptr<plan_storage>> pool_;
+  memory_block state_block_;
+  planner_state state_;
 };
 
 }  // namespace hmoe::detail

@@ -14,6 +14,7 @@ struct segments {
   std::int64_t row_alignment;
   std::int64_t rows_per_expert;
   std::int64_t capacity;
+  std::int64_t room;  // less than the capacity while the buffers can still grow
   plan_notes* notes;
   const std::int32_t* totals;  // rows that want each slot
   std::int32_t* starts;        // the scan of this functor
@@ -33,6 +34,7 @@ struct segments {
   }
 
   HMOE_HOST_DEVICE bool overflows() const { return starts[slots] > capacity; }
+  HMOE_HOST_DEVICE bool lacks_room() const { return starts[slots] > room && !overflows(); }
   /// 0 if they fit.
   HMOE_HOST_DEVICE std::int32_t rows_needed() const {
     if (!overflows()) return 0;
@@ -90,9 +92,9 @@ struct finish_lone_plan {
     }
     if (i <= cut.slots) cut.publish(i);
     if (i != 0) return;
-    *rows_received += cut.notes->kept;
+    if (rows_received != nullptr) *rows_received += cut.notes->kept;
     closer.close(cut.notes->first_bad_choice == unset ? unset : 0, cut.overflows() ? 0 : unset,
-                 cut.rows_needed());
+                 cut.rows_needed(), cut.lacks_room());
   }
 };
 

@@ -44,16 +44,28 @@ struct hop_bounds {
   std::int64_t all_received = 0;
 };
 
-/// A count message is a flag, the caller's tag, a number of rows for each hop of each set of paths, and a
-/// word for each slot.
+/// A lane is one hop of one set of paths.
+inline constexpr int most_lanes = most_path_sets * most_stages;
+
+/// The rows that a plan needs on one rank, or that its buffers have room for.
+struct row_counts {
+  std::int64_t inbox = 0;
+  std::array<std::int64_t, most_lanes> sent{};
+  std::array<std::int64_t, most_lanes> received{};
+};
+
+/// A count message is a flag, the caller's tag, the rows that arrive in each lane, the rows that leave in
+/// each if buffers grow, and a word for each slot.
 struct count_block {
   int lanes;
+  int departures;  // `lanes` or 0
   std::int32_t slots;
 
   static constexpr int flag = 0;
   static constexpr int tag = 1;
   HMOE_HOST_DEVICE static int lane(int index) { return tag + 1 + index; }
-  HMOE_HOST_DEVICE int slot(int index) const { return lane(lanes) + index; }
+  HMOE_HOST_DEVICE int departure(int index) const { return lane(lanes) + index; }
+  HMOE_HOST_DEVICE int slot(int index) const { return departure(departures) + index; }
   HMOE_HOST_DEVICE std::int64_t words() const { return slot(slots); }
   std::int64_t bytes() const { return words() * std::int64_t{sizeof(std::int32_t)}; }
 };
@@ -63,7 +75,8 @@ struct inbox_shape {
   std::int64_t token_bytes = 0;
   std::int64_t row_bytes = 0;  // of the longest row
   std::int32_t slots = 0;      // the most on one rank
-  std::int64_t rows = 0;
+  std::int64_t rows = 0;       // past which a plan overflows
+  bool grows = false;          // whether buffers start smaller than that
 
   inbox_shape(const dispatcher_options& options, element_type type, int ranks) {
     check_options(options);
@@ -77,6 +90,7 @@ struct inbox_shape {
             limits::experts, ".");
     slots = static_cast<std::int32_t>(most_slots);
     rows = options.max_inbox_rows;
+    grows = options.sizing == sizing::exact && rows == 0 && options.rows_per_expert == 0;
     if (options.rows_per_expert != 0) {
       require_in_range("rows_per_expert", options.rows_per_expert, 0, limits::rows / slots);
       rows = slots * options.rows_per_expert;
@@ -87,23 +101,31 @@ struct inbox_shape {
   }
 
   std::int64_t largest_count_block_bytes() const {
-    return count_block{most_path_sets * most_stages, slots}.bytes();
+    return count_block{most_lanes, most_lanes, slots}.bytes();
   }
+};
 
-  // A buffer is a weight per row, a gradient per row, and then the rows.
+/// A buffer is a weight per row, a gradient per row, and then the rows.
+struct inbox_layout {
+  std::int64_t rows;
+  std::int64_t most_rows;  // of any rank, so that the offsets are the same on all
+  std::int64_t row_bytes;
+
   std::int64_t gradients_offset() const {
-    return round_up(rows * std::int64_t{sizeof(float)}, block_alignment);
+    return round_up(most_rows * std::int64_t{sizeof(float)}, block_alignment);
   }
   std::int64_t rows_offset() const { return 2 * gradients_offset(); }
   std::int64_t buffer_bytes() const {
     return rows_offset() +
            round_up(std::max<std::int64_t>(1, bounded_product(rows, row_bytes)), block_alignment);
   }
+  std::int64_t bytes(int buffers) const { return bounded_product(buffer_bytes(), buffers); }
 };
 
 struct dispatch_shape {
   dispatcher_options options;
   inbox_shape inbox;
+  std::int64_t inbox_room;  // the rows that this rank's buffers hold
   int ranks;
   bool windows;
   algorithm_choice choice;
@@ -117,6 +139,7 @@ struct dispatch_shape {
                  bool use_windows)
       : options(given),
         inbox(given, type, nodes.ranks()),
+        inbox_room(inbox.rows),
         ranks(nodes.ranks()),
         windows(use_windows),
         choice(choose_for_tokens(nodes, given, inbox.token_bytes)),
@@ -136,9 +159,10 @@ struct dispatch_shape {
   int hops() const { return static_cast<int>(roles.size()); }
   bool exact() const { return options.sizing == sizing::exact; }
   int top_k() const { return static_cast<int>(options.top_k); }
+  int lanes() const { return sets * hops(); }
   int lane(int set, int hop) const { return set * hops() + hop; }
   /// Fixed sizes need no counts of rows per hop.
-  count_block block() const { return {exact() ? sets * hops() : 0, inbox.slots}; }
+  count_block block() const { return {exact() ? lanes() : 0, inbox.grows ? lanes() : 0, inbox.slots}; }
   std::int64_t all_slots() const { return std::int64_t{inbox.slots} * ranks; }
   std::int64_t most_replicated() const { return std::min(options.experts, all_slots() - options.experts); }
 
@@ -163,6 +187,27 @@ struct dispatch_shape {
     constexpr std::int64_t aligned_columns = 8;  // 16 bytes of float16, for the widest moves
     const std::int64_t room = staged_row_bytes / size_of(staged);
     return width <= room ? width : room / aligned_columns * aligned_columns;
+  }
+
+  row_counts room() const {
+    row_counts rows{.inbox = inbox_room};
+    for (int index = 0; index < lanes(); ++index) {
+      rows.sent[index] = bounds[index / hops()][index % hops()].all_sent;
+      rows.received[index] = bounds[index / hops()][index % hops()].all_received;
+    }
+    return rows;
+  }
+
+  /// This shape, with no more room than `most`.
+  dispatch_shape within(const row_counts& most) const {
+    dispatch_shape limited = *this;
+    limited.inbox_room = std::min(inbox_room, most.inbox);
+    for (int index = 0; index < lanes(); ++index) {
+      hop_bounds& hop = limited.bounds[index / hops()][index % hops()];
+      hop.all_sent = std::min(hop.all_sent, most.sent[index]);
+      hop.all_received = std::min(hop.all_received, most.received[index]);
+    }
+    return limited;
   }
 
  private:

@@ -39,7 +39,7 @@ class routing_simulation {
         shape_(options, type, nodes_, 0, options.exchange.windows),
         paths_(nodes_, shape_.choice.algorithm, shape_.windows),
         words_(slot_map::most_words(where.experts(), std::ssize(where.slots()), where.ranks())),
-        map_(slot_map::write(where, nodes_, words_.data(), words_.data())),
+        map_(slot_map::write(where, nodes_, std::ssize(where.slots()), words_.data(), words_.data())),
         rank_rows_(nodes_.ranks()) {
     std::vector<std::int32_t> demand;
     for (int source = 0; source < nodes_.ranks(); ++source) {
@@ -158,7 +158,7 @@ struct traffic_options {
 };
 
 /// The exact traffic of one plan, dispatch and combine of `T` on `options.exchange.topology`, given each
-/// rank's ids in host memory. Local; it moves no row.
+/// rank's ids in host memory. A plan that makes the buffers grow sends more. Local; it moves no row.
 template <element T>
 layer_traffic dispatch_traffic(const dispatcher_options& options,
                                std::span<const matrix_view<const std::int32_t>> ids_of_rank,

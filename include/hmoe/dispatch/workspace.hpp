@@ -7,18 +7,15 @@
 #include <cstdint>
 
 #include <hmoe/dispatch/counting.hpp>
+#include <hmoe/dispatch/growth.hpp>
 #include <hmoe/dispatch/plan.hpp>
 #include <hmoe/exchange/agreement.hpp>
 
 namespace hmoe {
 namespace detail {
 
-/// A rank's private memory. With no base it only measures.
+/// A rank's scratch memory: nothing in it outlasts a call. With no base it only measures.
 struct workspace {
-  plan_notes* notes;
-  choice_tally* tally;
-  std::int64_t* rows_received;
-  std::int32_t* slot_words;
   std::int32_t* expert_counts;
   std::int32_t* share;
   std::int32_t* room;
@@ -60,10 +57,6 @@ struct workspace {
     }
     const auto words = [&](std::int64_t count) { return memory.take<std::int32_t>(count); };
     const std::int64_t message_words = shape.ranks * std::max(shape.block().words(), shape.most_replicated());
-    notes = memory.take<plan_notes>(1);
-    tally = memory.take<choice_tally>(1);
-    rows_received = memory.take<std::int64_t>(shape.ranks);
-    slot_words = words(slot_map::most_words(shape.options.experts, shape.all_slots(), shape.ranks));
     expert_counts = words(shape.options.experts);
     share = words(shape.all_slots());
     room = words(shape.all_slots());
@@ -85,11 +78,14 @@ struct workspace {
 
 }  // namespace detail
 
-/// Bytes of the executor's memory on one rank. docs/dispatch.md gives the formula.
+/// Bytes of the executor's memory on one rank. docs/dispatch.md gives the formula. Where buffers grow with
+/// use, the first three are the most that they can reach.
 struct memory_needs {
   std::int64_t inboxes = 0;    ///< All of them. With windows, in /dev/shm or a `cudaMalloc` block.
   std::int64_t workspace = 0;  ///< Staging and planning. It covers a fall-back from windows to messages.
   std::int64_t per_plan = 0;   ///< For each plan that is alive.
+  std::int64_t initial_inboxes = 0;    ///< What a new dispatcher has of `inboxes`.
+  std::int64_t initial_workspace = 0;  ///< What it has of `workspace`, and enough for `options.workspace`.
 };
 
 /// What `make_dispatcher<T>` would need on this rank of these nodes: by default those of the options, or else
@@ -103,7 +99,11 @@ memory_needs workspace_bytes(const dispatcher_options& options, topology nodes =
   memory_needs needs;
   for (const bool windows : {options.exchange.windows, false}) {
     const detail::dispatch_shape shape(options, detail::type_of<T>, nodes, rank, windows);
-    needs.inboxes = detail::bounded_product(shape.inbox.buffer_bytes(), options.inboxes);
+    const detail::inbox_shape& inbox = shape.inbox;
+    needs.inboxes = detail::inbox_layout{inbox.rows, inbox.rows, inbox.row_bytes}.bytes(options.inboxes);
+    needs.initial_inboxes = detail::starting_layout(inbox).bytes(options.inboxes);
+    needs.initial_workspace =
+        std::max(needs.initial_workspace, detail::workspace(nullptr, detail::starting_shape(shape)).bytes);
     needs.workspace = std::max(needs.workspace, detail::workspace(nullptr, shape).bytes);
     needs.per_plan = std::max(needs.per_plan, detail::plan_tables(nullptr, shape).bytes);
   }
