@@ -85,7 +85,8 @@ class fixed_layer {
                                      .hidden = hidden,
                                      .max_tokens = tokens,
                                      .sizing = sizing::fixed,
-                                     .row_alignment = 4})),
+                                     .row_alignment = 4,
+                                     .spare_slots = 1})),
         scale_(exec, moe_.placement().experts_of(rank_)) {}
 
   /// Two experts tie for the top, so each has a weight of a half.
@@ -128,6 +129,17 @@ class fixed_layer {
                 const float side = e == chosen(t, 0) ? 1 : (e == chosen(t, 1) ? -1 : 0);
                 return side * squares * (factor(t, 0) - factor(t, 1)) / 4;
               }));
+  }
+
+  template <class Replay>
+  void expect_failure_after_a_new_placement(const Replay& replay) {
+    std::vector<std::vector<std::int32_t>> table(moe_.size());
+    for (int slot = 0; slot <= experts; ++slot) table[slot % moe_.size()].push_back(slot % experts);
+    moe_.set_placement({experts, table});
+    replay();
+    EXPECT_TRUE(refuses({"captured before set_placement"}, [&] { moe_.synchronize(); }));
+    EXPECT_EQ(nan_as(-1, y_.read()),
+              tabulate<float>(tokens, hidden, [&](int t, int) { return t < live_tokens() ? -1 : 0; }));
   }
 
  private:
@@ -183,6 +195,7 @@ TEST_F(FixedSizes, AWholeLayerIsCapturedOnceAndReplayed) {
         ASSERT_EQ(cudaGraphLaunch(replay, exec.stream()), cudaSuccess);
         layer.check();
       }
+      layer.expect_failure_after_a_new_placement([&] { cudaGraphLaunch(replay, exec.stream()); });
       cudaGraphExecDestroy(replay);
       cudaGraphDestroy(graph);
     });

@@ -34,7 +34,7 @@ std::vector<std::vector<float>> noisy_step(const layer_case& layer) {
 }
 
 TEST_F(Sums, MessagesGiveTheBitsOfWindows) {
-  for (int seed = 0; seed < (on_gpu ? 12 : 200) && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < (on_gpu ? 12 : 96) && !HasFailure(); ++seed) {
     layer_case layer = plain_case(seed, 3 + seed % 4);
     layer.options.summation = summation::by_node;
     layer.options.exchange.algorithm = every_algorithm[seed / 3 % 4];

@@ -23,6 +23,14 @@ struct plan_input {
   std::int64_t first_token = 0;  // of the batch that `live_tokens` counts, if this is a part of it
   std::int32_t experts = 0;
   std::int32_t tag = 0;  // the caller's
+  // In a graph only: the fingerprints of the dispatcher's placement now, and when the graph was captured.
+  const std::uint64_t* current_placement = nullptr;
+  std::uint64_t captured_placement = 0;
+
+  /// A graph has one placement's sizes built in. After `set_placement`, all of its ids count as bad.
+  HMOE_HOST_DEVICE bool stale() const {
+    return current_placement != nullptr && *current_placement != captured_placement;
+  }
 
   HMOE_HOST_DEVICE std::int64_t size() const { return weights.rows * weights.columns; }
   HMOE_HOST_DEVICE std::int64_t live_size() const {
@@ -38,10 +46,10 @@ struct plan_input {
   /// `no_expert` for padding, and for a bad id.
   HMOE_HOST_DEVICE std::int32_t expert(std::int64_t i) const {
     const std::int64_t value = i < live_size() ? id(i) : no_expert;
-    return 0 <= value && value < experts ? static_cast<std::int32_t>(value) : no_expert;
+    return 0 <= value && value < experts && !stale() ? static_cast<std::int32_t>(value) : no_expert;
   }
 
-  /// Of a choice with no expert: whether that is for an id out of range.
+  /// Of a choice with no expert: whether that is for a bad id.
   HMOE_HOST_DEVICE bool is_bad(std::int64_t i) const { return i < live_size() && id(i) != no_expert; }
 
   HMOE_HOST_DEVICE std::int64_t offset(std::int64_t i, std::int64_t stride) const {
@@ -74,6 +82,7 @@ struct plan_verdict {
   std::int64_t bad_id;
   std::int32_t rank_with_other_tag;
   bool must_grow;  // some rank's buffers are too small for now
+  bool stale_graph;
 };
 
 /// Where fixed-size plans leave their first problem, for the host to poll.
@@ -117,9 +126,11 @@ struct plan_closer {
                 bad,
                 bad == unset ? 0 : choices.id(bad),
                 notes->rank_with_other_tag,
-                must_grow};
+                must_grow,
+                choices.stale()};
     if (status != nullptr &&
-        (refusing_rank != unset || overflowing_rank != unset || notes->rank_with_other_tag != unset) &&
+        (refusing_rank != unset || overflowing_rank != unset || notes->rank_with_other_tag != unset ||
+         verdict->stale_graph) &&
         load_acquire(&status->raised) == 0) {
       status->verdict = *verdict;
       store_release(&status->raised, 1);

@@ -107,7 +107,7 @@ struct write_request : counting {
       outbound[i] = 0;
     } else {
       const std::int64_t slot = map.first_slot[rank] + index - block.slot(0);
-      outbound[i] = slot < map.first_slot[rank + 1] ? share[slot] : 0;
+      outbound[i] = slot < map.first_slot[rank + 1] && !choices.stale() ? share[slot] : 0;
     }
   }
 };
@@ -204,7 +204,7 @@ struct write_reply : counting {
       outbound[i] = saturating_add{}(outbound[i], cut.starts[index - block.slot(0)]);
     }
     if (i <= cut.slots) cut.publish(i);
-    if (i == 0 && tags_differ) *cut.inbox_failed = 1;
+    if (i == 0 && (tags_differ || choices.stale())) *cut.inbox_failed = 1;
   }
 };
 

@@ -220,7 +220,8 @@ class dispatcher {
   /// Local. The expert in each of this rank's slots.
   std::span<const std::int32_t> local_experts() const { return placement().experts_of(rank()); }
 
-  /// Blocking. Later plans use this table; earlier ones keep theirs. Capture graphs again afterwards.
+  /// Blocking. Later plans use this table; earlier ones keep theirs. A graph that plans with
+  /// another table gives NaN, and `status()` says so.
   void set_placement(const hmoe::placement& where) { core()->set_placement(where); }
 
   /// Fills each slot of `to` with its expert's row in `from`. The matrices have a row per slot of this rank,

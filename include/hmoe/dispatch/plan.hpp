@@ -22,7 +22,7 @@ struct plan_head {
   plan_verdict* verdict = nullptr;
   std::int32_t* offsets = nullptr;
   std::int32_t* counts = nullptr;
-  std::int32_t* inbox_failed = nullptr;  // whether this rank's overflowed, or met another tag
+  std::int32_t* inbox_failed = nullptr;  // whether this rank's lacks its rows, as after an overflow
   std::int32_t* sent = nullptr;          // [lane][peer]
   std::int32_t* received = nullptr;
 

@@ -22,6 +22,7 @@ struct planner_state {
   plan_notes* notes;
   choice_tally* tally;
   std::int64_t* rows_received;
+  std::uint64_t* placement_print;
   std::int32_t* slot_words;
   std::int64_t bytes;
 
@@ -30,6 +31,7 @@ struct planner_state {
     notes = memory.take<plan_notes>(1);
     tally = memory.take<choice_tally>(1);
     rows_received = memory.take<std::int64_t>(shape.ranks);
+    placement_print = memory.take<std::uint64_t>(1);
     slot_words = reinterpret_cast<std::int32_t*>(memory.take<std::byte>(slot_bytes(shape)));
     bytes = memory.used();
   }
@@ -83,6 +85,10 @@ class planner {
     made.tokens = choices.weights.rows;
     made.experts.assign(placement_.experts_of(link_.rank()).begin(),
                         placement_.experts_of(link_.rank()).end());
+    if (!shape().exact() && on.capturing()) {
+      choices.current_placement = state_.placement_print;
+      choices.captured_placement = placement_print_;
+    }
     std::uint64_t* const raised = &status_.data<plan_status>()->raised;
     const std::uint64_t raised_before = load_acquire(raised);
     const bool lone = link_.size() == 1 && map_.replicated_count == 0;
@@ -112,6 +118,11 @@ class planner {
     if (load_acquire(&status->raised) == 0) return std::nullopt;
     const plan_verdict verdict = status->verdict;
     store_release(&status->raised, 0);
+    if (verdict.stale_graph) {
+      return error(errc::invalid_argument,
+                   "a graph that was captured before set_placement was replayed, and its outputs are NaN; "
+                   "capture it again.");
+    }
     if (verdict.refusing_rank == unset && verdict.rank_with_other_tag != unset)
       return other_tags(text(name(verdict.rank_with_other_tag), " gave another than this rank"));
     if (verdict.refusing_rank == unset) return overflow(verdict);
@@ -136,8 +147,11 @@ class planner {
   }
 
   void load_placement() {
-    map_ = slot_map::write(placement_, link_.nodes(), slot_words_.data<std::int32_t>(), state_.slot_words);
+    map_ = slot_map::write(placement_, link_.nodes(), shape().all_slots(), slot_words_.data<std::int32_t>(),
+                           state_.slot_words);
     link_.backend().copy(state_.slot_words, slot_words_.data(), slot_words_.bytes());
+    placement_print_ = fingerprint(placement_);
+    run(link_.backend(), each(1, fill_with<std::uint64_t>{state_.placement_print, placement_print_}));
   }
 
   segments segments_of(const plan_storage& made) const {
@@ -330,6 +344,7 @@ class planner {
   dense_exchange<Backend>& dense_;
   const buffers<Backend>& buffers_;
   placement placement_;
+  std::uint64_t placement_print_ = 0;
   slot_map map_;
   memory_block slot_words_;
   memory_block status_;

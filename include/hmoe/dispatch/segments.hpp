@@ -92,6 +92,7 @@ struct finish_lone_plan {
     }
     if (i <= cut.slots) cut.publish(i);
     if (i != 0) return;
+    if (closer.choices.stale()) *cut.inbox_failed = 1;
     if (rows_received != nullptr) *rows_received += cut.notes->kept;
     closer.close(cut.notes->first_bad_choice == unset ? unset : 0, cut.overflows() ? 0 : unset,
                  cut.rows_needed(), cut.lacks_room());

@@ -29,9 +29,10 @@ struct slot_map {
     return 2 * experts + 2 * slots + 4 * ranks + 2;
   }
 
-  /// Writes the tables to `words`, and gives a map that reads them at `copy`.
-  static slot_map write(const placement& where, const topology& nodes, std::int32_t* words,
-                        const std::int32_t* copy) {
+  /// Writes the tables to `words`, and gives a map that reads them at `copy`. Their places depend only on
+  /// `most_slots`, so that a map of an earlier placement still reads valid tables.
+  static slot_map write(const placement& where, const topology& nodes, std::int64_t most_slots,
+                        std::int32_t* words, const std::int32_t* copy) {
     slot_map map{.ranks = where.ranks(), .slots = static_cast<std::int32_t>(where.slots().size())};
     std::int64_t used = 0;
     const auto take = [&](const std::int32_t*& field, std::int64_t count) {
@@ -41,7 +42,7 @@ struct slot_map {
     };
     // Filled from each expert's end, so that the counters finish as the starts.
     std::int32_t* const first_replica = take(map.first_replica, where.experts() + 1);
-    std::int32_t* const replica_slot = take(map.replica_slot, map.slots);
+    std::int32_t* const replica_slot = take(map.replica_slot, most_slots);
     std::int32_t* const replicated = take(map.replicated, where.experts());
     for (std::int32_t expert = 0, total = 0; expert < where.experts(); ++expert) {
       first_replica[expert] = total += where.replicas_of(expert);
@@ -51,7 +52,7 @@ struct slot_map {
     for (std::int32_t slot = map.slots - 1; slot >= 0; --slot)
       replica_slot[--first_replica[where.slots()[slot]]] = slot;
 
-    std::int32_t* const slot_rank = take(map.slot_rank, map.slots);
+    std::int32_t* const slot_rank = take(map.slot_rank, most_slots);
     std::int32_t* const first_slot = take(map.first_slot, map.ranks + 1);
     for (int rank = 0; rank <= map.ranks; ++rank) first_slot[rank] = where.first_slot(rank);
     for (int rank = 0; rank < map.ranks; ++rank)
