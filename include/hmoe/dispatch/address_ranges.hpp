@@ -2,14 +2,14 @@
 // pointer belongs to another.
 #pragma once
 
-#include <pthread.h>
-
 #include <cstdint>
 #include <iterator>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
+
+#include <hmoe/core/process.hpp>
 
 namespace hmoe::detail {
 
@@ -27,7 +27,8 @@ class address_ranges {
       if (after != table().ranges.begin() && std::prev(after)->second.end > start) return nullptr;
       table().ranges.emplace(start, range{end, std::move(value)});
     }
-    return std::shared_ptr<void>(&table(), [start](void* /*table*/) {
+    return std::shared_ptr<void>(&table(), [start](void* listed_in) {
+      if (listed_in != &table()) return;  // a forked child has a table of its own
       const std::lock_guard lock(table().mutex);
       table().ranges.erase(start);
     });
@@ -52,16 +53,7 @@ class address_ranges {
     std::map<std::uintptr_t, range> ranges;
   };
 
-  static locked_ranges& table() {
-    // Never destroyed: the user's static objects may give their ranges up at exit.
-    static locked_ranges* const one = [] {
-      // A forked child has no other thread to finish with the lock.
-      const auto unlock = [] { table().mutex.unlock(); };
-      pthread_atfork([] { table().mutex.lock(); }, unlock, unlock);
-      return new locked_ranges;
-    }();
-    return *one;
-  }
+  static locked_ranges& table() { return process_wide<locked_ranges>(); }
 };
 
 }  // namespace hmoe::detail

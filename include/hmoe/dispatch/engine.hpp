@@ -42,7 +42,7 @@ class engine {
       : link_(std::move(backend), std::move(world), options.exchange, list_options(options, type)),
         experts_(link_) {
     succeed_together(link_.peers(), [&] {
-      // Windows or not, its options, its choice of algorithm and its longest row are the same.
+      // Only what does not depend on windows or on growth is read from it.
       shape_.emplace(options, type, link_.nodes(), link_.rank(), options.exchange.windows);
       claim_workspace();
     });
@@ -60,6 +60,13 @@ class engine {
   ~engine() {
     if constexpr (Backend::is_host) lane_.reset();
     link_.carrier().drain();
+    if (!workspace_claim_) return;
+    // While a failed call's work can still reach the workspace, no other dispatcher may have it.
+    const vector_view<std::byte> given = shape_->options.workspace;
+    if (auto later = link_.peers().danger()->deferral_for({given.begin(), given.end()}, !Backend::is_host)) {
+      later->held = std::move(workspace_claim_);
+      deferred_releases::add(*std::move(later));
+    }
   }
 
   /// The link, once no split call is using it.

@@ -62,6 +62,7 @@ void collective_or_nan(link<Backend>& ranks, Backend& on, const call& which, con
   } catch (...) {
     try {
       run(on, each(workers, fill_with_nan{outputs, workers, true, nullptr, nullptr}));
+      ranks.carrier().note_work(on);
     } catch (const error&) {  // NOLINT(bugprone-empty-catch): the first failure is the one to report
     }
     throw;
