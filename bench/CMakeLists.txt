@@ -2,6 +2,7 @@
 
 add_custom_target(hmoe-tools)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(hmoe_gpu_flags ${hmoe_product_gpu_flags})
 
 find_package(CLI11 QUIET)
 find_package(nlohmann_json QUIET)

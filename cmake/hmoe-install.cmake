@@ -13,5 +13,5 @@ foreach(component hmoe mpi cuda nccl)
 endforeach()
 
 write_basic_package_version_file(hmoe-config-version.cmake COMPATIBILITY SameMajorVersion ARCH_INDEPENDENT)
-install(FILES cmake/hmoe-config.cmake cmake/FindNCCL.cmake ${PROJECT_BINARY_DIR}/hmoe-config-version.cmake
-  DESTINATION ${hmoe_package_dir})
+install(FILES cmake/hmoe-config.cmake cmake/hmoe-versions.cmake cmake/FindNCCL.cmake
+  ${PROJECT_BINARY_DIR}/hmoe-config-version.cmake DESTINATION ${hmoe_package_dir})

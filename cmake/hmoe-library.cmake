@@ -24,5 +24,7 @@ target_compile_definitions(hmoe_mpi INTERFACE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX
 set(hmoe_wants_static $<STREQUAL:$<UPPER_CASE:$<TARGET_PROPERTY:CUDA_RUNTIME_LIBRARY>>,STATIC>)
 target_include_directories(hmoe_cuda INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/kernels>)
 target_link_libraries(hmoe_cuda INTERFACE hmoe_hmoe $<IF:${hmoe_wants_static},CUDA::cudart_static,CUDA::cudart>)
+# NVTX calls dlopen, which is in libdl before glibc 2.34.
+target_link_libraries(hmoe_cuda INTERFACE ${CMAKE_DL_LIBS})
 
 target_link_libraries(hmoe_nccl INTERFACE hmoe_cuda NCCL::NCCL)

@@ -9,16 +9,9 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
 if(hmoe_has_CUDA)
-  # PTX alone builds fastest, and the driver compiles it for any GPU from Turing on.
-  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    set(CMAKE_CUDA_ARCHITECTURES 75-virtual CACHE STRING "The GPUs to compile for")
-  endif()
-  if(NOT DEFINED CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
-    set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
-  endif()
-  set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
-  enable_language(CUDA)
+  hmoe_enable_cuda()
 endif()
+set(hmoe_gpu_flags ${hmoe_test_gpu_flags})
 
 # ThreadSanitizer cannot see the locks inside OpenMP's runtime.
 if(NOT HMOE_SANITIZE MATCHES "thread")
@@ -44,8 +37,10 @@ if(HMOE_SANITIZE)
 endif()
 
 # Links the named backends (MPI, CUDA, NCCL) that were found, and defines each HMOE_WITH_ macro as 0 or 1.
+# CUDA sources get the calling folder's hmoe_gpu_flags.
 function(hmoe_use target)
   target_link_libraries(${target} PRIVATE hmoe_program)
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${hmoe_gpu_flags}>")
   foreach(backend MPI CUDA NCCL)
     if(backend IN_LIST ARGN AND hmoe_has_${backend})
       string(TOLOWER ${backend} component)

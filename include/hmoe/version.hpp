@@ -1,5 +1,5 @@
 /// @file
-/// The library's version. CMake reads it from here.
+/// The library's version, which CMake reads from here, and the oldest nvcc that compiles it.
 #pragma once
 
 #define HMOE_VERSION_MAJOR 0
@@ -8,3 +8,7 @@
 
 /// One comparable number: 1.2.3 is 10203.
 #define HMOE_VERSION (HMOE_VERSION_MAJOR * 10000 + HMOE_VERSION_MINOR * 100 + HMOE_VERSION_PATCH)
+
+#if defined(__NVCC__) && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1204
+#error "hmoe needs nvcc 12.4 or newer. Without one, include <hmoe/hmoe.hpp> in .cpp files only."
+#endif

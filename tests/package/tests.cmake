@@ -23,6 +23,13 @@ hmoe_add_package_test(installed ${options})
 set_tests_properties(package.install PROPERTIES FIXTURES_SETUP installed)
 set_tests_properties(package.installed PROPERTIES FIXTURES_REQUIRED installed)
 
+if(hmoe_has_NCCL AND Python3_FOUND)
+  hmoe_add_run(package.toolchain LABELS host package
+    COMMAND ${Python3_EXECUTABLE} ${CMAKE_CURRENT_LIST_DIR}/test_toolchain.py)
+  set_tests_properties(package.toolchain PROPERTIES FIXTURES_REQUIRED installed ENVIRONMENT
+    "HMOE_CMAKE=${CMAKE_COMMAND};HMOE_NVCC=${CMAKE_CUDA_COMPILER};HMOE_PREFIX=${work}/prefix")
+endif()
+
 hmoe_add_package_test(subdirectory -DSOURCE=${PROJECT_SOURCE_DIR})
 
 find_package(Git QUIET)

@@ -1,0 +1,6 @@
+# The oldest backends that hmoe works with. The build and the installed package both read them here.
+
+# nvcc has C++20 from 12.0 on, but 12.0 and 12.2 fail on hmoe's. <hmoe/version.hpp> checks the same number.
+set(hmoe_least_cuda 12.4)
+# For ncclCommSplit.
+set(hmoe_least_nccl 2.18)
