@@ -10,6 +10,7 @@ using SameBits = on_device;
 /// With one pattern for every NaN, since a GPU's arithmetic makes another than the host's.
 std::vector<std::uint32_t> bits_of(const std::vector<float>& values) {
   std::vector<std::uint32_t> bits;
+  bits.reserve(values.size());
   for (const float value : values)
     bits.push_back(std::bit_cast<std::uint32_t>(std::isnan(value) ? NAN : value + 0.0F));
   return bits;
