@@ -89,5 +89,20 @@ TEST_F(SharedExecutor, ThreadsThatComeAndGoReuseTheScratchSpace) {
   EXPECT_EQ(memory.allocations(), warm);
 }
 
+TEST_F(SharedExecutor, RanksCommunicate) {
+  const executor exec = make_executor();
+  const sample data = sample::random(40, 12, 2);
+  const float whole = staged(data).loss(losses::balance{});
+  run_thread_ranks(sharing_threads, [&](thread_transport& world) {
+    auto ranks = make_communicator(exec, world);
+    const staged own(exec, data.slice(10 * std::int64_t{world.rank()}, 10));
+    for (int round = 0; round < (on_gpu ? 2 : 20); ++round) {
+      compute_loss(ranks, losses::balance{}, own.logits, own.choices, own.scalar.data(), own.options);
+      ranks.synchronize();
+      EXPECT_EQ(own.scalar.read()[0], whole);
+    }
+  });
+}
+
 }  // namespace
 }  // namespace hmoe::test
