@@ -110,6 +110,20 @@ TEST_F(Gpu, AKernelThatSpinsWhileTheHostIsSuspendedGoesOn) {
   });
 }
 
+TEST_F(Gpu, AThreadRanksExceptionEndsItsPeersKernels) {
+  starting_line built(2);
+  const auto job = [&](const executor& exec, thread_transport& world) {
+    const array<float> mine(exec, 1), all(exec, 2);
+    auto comm = make_communicator(exec, world);
+    built.wait();
+    if (world.rank() == 1) throw std::domain_error("no data");
+    comm.all_gather(mine.view(), all.view());
+    EXPECT_TRUE(detail::poll_for(detail::default_timeout / 2, [&] { return backend_of(exec).idle(); }));
+    EXPECT_TRUE(fails_with(errc::backend, {"rank 1", "no data"}, [&] { comm.synchronize(); }));
+  };
+  EXPECT_THROW(on_ranks(2, job), std::domain_error);
+}
+
 TEST_F(Gpu, TheProbeFindsAWindowWhoseWritesAreLost) {
   on_ranks(2, [&](const executor& exec, thread_transport& world) {
     detail::link<detail::cuda_backend> ranks(share_backend(exec), detail::erase(world), {}, {});

@@ -3,6 +3,7 @@
 
 #include <unistd.h>
 
+#include <atomic>
 #include <memory>
 #include <string>
 
@@ -37,6 +38,9 @@ class any_transport {
   virtual void enqueue(const batch& messages, void* stream) = 0;
   /// Empty if the transport has none.
   virtual std::function<void()> interrupter() = 0;
+  /// A flag, if the transport has one, that is set once a rank has left for good. It may outlive the
+  /// transport.
+  virtual std::shared_ptr<const std::atomic<bool>> rank_left() const = 0;
   virtual bool notify(std::string_view notice) = 0;
   virtual std::optional<std::string> poll_notice() = 0;
 };
@@ -93,6 +97,12 @@ class erased_transport final : public any_transport {
       return traits::interrupter(target_);
     else
       return {};
+  }
+  std::shared_ptr<const std::atomic<bool>> rank_left() const override {
+    if constexpr (requires { rank_left_flag(target_); })
+      return rank_left_flag(target_);
+    else
+      return nullptr;
   }
   bool notify([[maybe_unused]] std::string_view notice) override {
     if constexpr (requires { traits::notify(target_, notice); })

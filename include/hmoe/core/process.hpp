@@ -9,20 +9,21 @@
 
 namespace hmoe::detail {
 
-/// Remembers the process that made it, at the cost of one load.
+/// Remembers the process that made it, without a system call.
 class process_mark {
  public:
   /// Whether this is a forked child's copy.
-  bool inherited() const { return made_after_ != forks_.load(std::memory_order_relaxed); }
+  bool inherited() const { return made_after_ != forks_->load(std::memory_order_relaxed); }
 
  private:
-  static int count_forks() {
-    [[maybe_unused]] static const int counting = pthread_atfork(nullptr, nullptr, [] { ++forks_; });
-    return forks_;
+  static const std::atomic<int>* count_forks() {
+    static std::atomic<int> forks = 0;
+    [[maybe_unused]] static const int counting = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+    return &forks;
   }
 
-  static inline std::atomic<int> forks_ = 0;
-  int made_after_ = count_forks();
+  const std::atomic<int>* forks_ = count_forks();  // each shared library may have its own count
+  int made_after_ = *forks_;
 };
 
 /// The process's one `T`. It is never destroyed, since the user's static objects may need it at exit. A

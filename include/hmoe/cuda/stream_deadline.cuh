@@ -2,8 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <utility>
@@ -21,6 +23,7 @@ class stream_deadline final : public watched {
       : order_(peers.order()),
         timeout_(peers.timeout()),
         interrupt_(peers.transport().interrupter()),
+        rank_left_(peers.transport().rank_left()),
         report_(report),
         neighbours_(neighbours) {
     order_.add_stop_word(&report_.stop);
@@ -43,7 +46,7 @@ class stream_deadline final : public watched {
     std::uint64_t meeting = 0;
     for (const kernels::neighbour_report& neighbour : neighbours_)
       meeting = std::max(meeting, load_acquire(&neighbour.awaited));
-    if (meeting_.outlasts(meeting, timeout_)) store_release(&report_.stop, 1);
+    if (meeting_.outlasts(meeting, timeout_) || (rank_left_ && *rank_left_)) store_release(&report_.stop, 1);
     if (interrupt_ && batch_.outlasts(load_acquire(&report_.open_batch), timeout_ + roll_call::patience)) {
       order_.batch_overdue = true;
       order_.stop_kernels();
@@ -70,6 +73,7 @@ class stream_deadline final : public watched {
   call_order& order_;
   time_span timeout_;
   std::function<void()> interrupt_;
+  std::shared_ptr<const std::atomic<bool>> rank_left_;
   kernels::fault_report& report_;
   std::span<const kernels::neighbour_report> neighbours_;
   numbered_wait meeting_;

@@ -111,6 +111,11 @@ class thread_transport {
     return notice;
   }
 
+  /// @private
+  friend std::shared_ptr<const std::atomic<bool>> rank_left_flag(const thread_transport& self) {
+    return {self.group_, &self.shared().a_rank_threw};
+  }
+
  private:
   template <class Body>
   friend void run_thread_ranks(int ranks, const Body& body);
