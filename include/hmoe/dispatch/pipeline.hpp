@@ -126,8 +126,9 @@ void plan_parts(dispatcher<T, Executor>& moe, const basic_routing<Id>& chosen, s
 }
 
 /// Collective. Dispatch, experts and combine, overlapped. `experts(part, const inbox<T>& input,
-/// matrix_view<U> output)` runs on the calling thread, once per part and in order. If it throws, the
-/// dispatcher is poisoned and the peers are told.
+/// matrix_view<U> output)` runs on the calling thread, once per part and in order. It may make collective
+/// calls on the same transport, which first wait for the parts in flight. If it throws, the dispatcher is
+/// poisoned and the peers are told.
 template <element T, executor Executor, element U, class Experts>
 void forward_parts(dispatcher<T, Executor>& moe, std::span<const plan> parts, input_rows<T> tokens,
                    matrix_view<U> output, Experts experts) {

@@ -43,7 +43,8 @@ class hazard {
   std::optional<deferred_release> deferral_for(std::span<const std::byte> memory, bool used_by_gpu) {
     if (message_can_reach(memory) || (used_by_gpu && process_.inherited())) return deferred_release{};
     if (!used_by_gpu || !poisoned || !drained_) return std::nullopt;
-    if (waited_.exchange(true) ? drained_() : poll_for(drain_patience, drained_)) return std::nullopt;
+    if (waited_in_vain_ ? drained_() : poll_for(drain_patience, drained_)) return std::nullopt;
+    waited_in_vain_ = true;
     return deferred_release{.held = nullptr, .ready = drained_, .device = device_};
   }
 
@@ -55,7 +56,7 @@ class hazard {
   process_mark process_;
   int device_ = deferred_release::any_device;
   std::function<bool()> drained_;
-  std::atomic<bool> waited_ = false;
+  std::atomic<bool> waited_in_vain_ = false;
 };
 
 class guarded_memory final : public std::pmr::memory_resource {
