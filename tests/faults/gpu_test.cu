@@ -1,6 +1,8 @@
 // Faults that only a GPU has, and the ranges that profilers see.
 #include <nvtx3/nvToolsExt.h>
 
+#include <cmath>
+
 #include "faults/scene.hpp"
 
 namespace hmoe::test {
@@ -61,23 +63,23 @@ TEST_F(Gpu, AnotherDevicesMemoryOrAnotherCurrentDeviceIsRefused) {
   trip.check(moe);
 }
 
-TEST_F(Gpu, KernelsGiveUpAloneAndWriteNoStaleOutput) {
+TEST_F(Gpu, KernelsGiveUpAloneAndLeaveNaN) {
   layer_case layer = small_layer({.timeout = short_timeout}, 2);
   layer.options.sizing = sizing::fixed;
   std::latch over(2);
   on_ranks(2, [&](const executor& exec, thread_transport& world) {
     const round_trip trip(exec, layer, world.rank());
-    const strided<float> untouched(exec, layer.tokens[0], layer.options.hidden, unwritten);
+    const strided<float> output(exec, layer.tokens[0], layer.options.hidden, unwritten);
     auto moe = make_dispatcher<float>(exec, world, layer.options);
     trip.check(moe);
     const plan made = moe.plan(trip.inputs.chosen());
     if (world.rank() == 0) {
       const detail::stopwatch watch;
-      moe.combine(made, moe.dispatch(made, trip.inputs.x.view()).rows(), untouched.view());
+      moe.combine(made, moe.dispatch(made, trip.inputs.x.view()).rows(), output.view());
       EXPECT_EQ(cudaStreamSynchronize(exec.stream()), cudaSuccess);  // the user's wait, with no deadline
       EXPECT_TRUE(fails_with(errc::timeout, {"for rank 1 (node ", "in dispatch"}, [&] { moe.status(); }));
       EXPECT_LT(watch.elapsed(), short_timeout + grace);
-      EXPECT_EQ(untouched.read(), tabulate<float>(layer.tokens[0], layer.options.hidden, unwritten));
+      for (const float value : output.read()) EXPECT_TRUE(std::isnan(value));
     }
     over.arrive_and_wait();
   });

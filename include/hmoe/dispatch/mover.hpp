@@ -5,8 +5,8 @@
 #include <cstdint>
 
 #include <hmoe/dispatch/buffers.hpp>
-#include <hmoe/dispatch/failed_outputs.hpp>
 #include <hmoe/dispatch/hop_messages.hpp>
+#include <hmoe/exchange/failed_outputs.hpp>
 
 namespace hmoe::detail {
 

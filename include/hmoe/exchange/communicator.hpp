@@ -13,9 +13,9 @@
 #include <hmoe/core/check.hpp>
 #include <hmoe/core/executor.hpp>
 #include <hmoe/core/host_pointer.hpp>
-#include <hmoe/core/steps.hpp>
 #include <hmoe/exchange/calibration.hpp>
 #include <hmoe/exchange/dense.hpp>
+#include <hmoe/exchange/failed_outputs.hpp>
 #include <hmoe/exchange/ragged.hpp>
 
 namespace hmoe {
@@ -29,20 +29,6 @@ auto as_bytes(vector_view<T> view) {
   using byte = std::conditional_t<std::is_const_v<T>, const std::byte, std::byte>;
   return vector_view<byte>{reinterpret_cast<byte*>(view.data), view.size * std::int64_t{sizeof(T)}};
 }
-
-/// By worker. All-ones bytes are NaN in every floating-point type.
-struct fill_failed_output {
-  /// The step follows every call on a GPU and nearly always does nothing, so it is small.
-  static constexpr std::int64_t workers = 1024;
-
-  vector_view<std::byte> output;
-  const std::int32_t* halted;  // null to fill in any case
-
-  HMOE_HOST_DEVICE void operator()(std::int64_t worker) const {
-    if (halted != nullptr && *halted == 0) return;
-    for (std::int64_t i = worker; i < output.size; i += workers) output.data[i] = std::byte{0xff};
-  }
-};
 
 }  // namespace detail
 
@@ -183,35 +169,23 @@ class communicator {
   void collective(const detail::call& which, vector_view<std::byte> output, const Body& body) {
     detail::link<backend_type>& peers = ranks();
     try {
-      peers.collective(backend(), which, [&] {
-        body();
-        if (size() > 1) fill_if_halted(output, peers.carrier().halted());
-      });
+      // On the host, the call that fails is the one that throws.
+      if constexpr (!backend_type::is_host) {
+        if (output.size > 0)
+          return detail::collective_or_nan(peers, backend(), which, {.rows = detail::as_row(output)}, nullptr,
+                                           body);
+      }
+      peers.collective(backend(), which, body);
     } catch (const error&) {
-      if (peers.peers().poisoned()) clean_up_after_failure(output);
+      // The collective gates send from the executor's scratch space.
+      const detail::hazard& left = *peers.peers().danger();
+      if (left.late_messages) {
+        backend().scratch().abandon_if([&](const detail::memory_block& block) {
+          return left.message_can_reach({block.data(), static_cast<std::size_t>(block.bytes())});
+        });
+      }
       throw;
     }
-  }
-
-  void fill_if_halted([[maybe_unused]] vector_view<std::byte> output,
-                      [[maybe_unused]] const std::int32_t* halted) const {
-    using fill = detail::fill_failed_output;
-    if constexpr (!backend_type::is_host) {
-      if (output.size > 0) run(backend(), detail::each(fill::workers, fill{output, halted}));
-    }
-  }
-
-  void clean_up_after_failure(vector_view<std::byte> output) const {
-    // The collective gates send from the executor's scratch space.
-    backend().scratch().abandon_if([&](const detail::memory_block& block) {
-      return ranks().peers().danger()->message_can_reach(
-          {block.data(), static_cast<std::size_t>(block.bytes())});
-    });
-    try {
-      fill_if_halted(output, nullptr);
-    } catch (const error&) {  // NOLINT(bugprone-empty-catch): the first failure is the one to report
-    }
-    ranks().carrier().note_work(backend());
   }
 
   template <class In, class T>
