@@ -100,6 +100,7 @@ TEST_F(Refusal, TheLargestSizesTogetherRunOutOfMemoryOnEveryRank) {
                                    .top_k = limits::top_k,
                                    .hidden = limits::width,
                                    .max_tokens = limits::rows / limits::top_k,
+                                   .max_inbox_rows = limits::rows,
                                    .inboxes = 1024};
   on_ranks(2, [&](const executor& exec, thread_transport& world) {
     EXPECT_TRUE(fails_with(errc::out_of_memory,
