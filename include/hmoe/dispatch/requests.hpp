@@ -21,8 +21,8 @@ plan_input read_routing(engine<Backend>& core, const basic_routing<Id>& chosen, 
           options.max_tokens, ".");
   check_view(core.backend(), "ids", chosen.ids, chosen.ids.rows, options.top_k);
   check_view(core.backend(), "weights", chosen.weights, chosen.ids.rows, options.top_k);
-  core.check_memory("ids", bytes_of(chosen.ids));
-  core.check_memory("weights", bytes_of(chosen.weights));
+  core.check_outside_workspace("ids", bytes_of(chosen.ids));
+  core.check_outside_workspace("weights", bytes_of(chosen.weights));
   if (chosen.live_tokens != nullptr) core.backend().check_pointer("live_tokens", chosen.live_tokens);
   return {chosen.ids.data,    chosen.ids.stride, sizeof(Id) == sizeof(std::int64_t),        chosen.weights,
           chosen.live_tokens, first_token,       static_cast<std::int32_t>(options.experts)};
