@@ -172,9 +172,8 @@ class dispatcher {
   /// @}
   /// @name Split calls
   /// Each begins its namesake on a thread or stream of the dispatcher's own, and returns at once. They run in
-  /// order, and any other collective call first waits for them. Meanwhile no other object may use the
-  /// transport. They block if the transport allows no other thread, or on a GPU if its messages need the
-  /// host.
+  /// order, and any other collective call on the same transport first waits for them. They block if the
+  /// transport allows no other thread, or on a GPU if its messages need the host.
   /// @{
 
   [[nodiscard]] pending<Executor, T> begin_dispatch(const hmoe::plan& made, input_rows<T> tokens) {
