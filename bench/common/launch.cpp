@@ -45,6 +45,13 @@ exit_status announce(const std::exception& trouble) {
   return status_for(trouble);
 }
 
+void exit_blocked_rank(int rank, const error& trouble) {
+  // The ranks cannot settle who prints. This is time for mpirun to end the others once rank 0 has.
+  constexpr std::chrono::seconds head_start{3};
+  if (rank != 0) std::this_thread::sleep_for(head_start);
+  std::_Exit(announce(trouble));
+}
+
 #if HMOE_WITH_CUDA
 int gpu_count() {
   int count = 0;

@@ -20,6 +20,9 @@ exit_status status_for(const std::exception& trouble);
 /// Prints it, and returns its exit status.
 exit_status announce(const std::exception& trouble);
 
+/// Reports the trouble and ends the process, from a thread other than the rank's own, which is blocked.
+[[noreturn]] void exit_blocked_rank(int rank, const error& trouble);
+
 /// Makes current the GPU of the rank at this position on its machine. Ranks wrap around the GPUs.
 void choose_gpu(int position);
 int gpu_count();

@@ -4,11 +4,14 @@
 
 #include <climits>
 #include <cstdint>
+#include <memory>
 #include <numeric>
 #include <span>
 #include <vector>
 
 #include "common/job.hpp"
+#include "common/launch.hpp"
+#include "common/watchdog.hpp"
 
 namespace hmoe::bench {
 
@@ -81,8 +84,14 @@ class native_exchange {
   void on_host(mpi_transport& /*world*/, const std::byte* send, std::byte* receive, const sizes& what) {
     if (what.unit > INT_MAX) refuse("MPI's own collectives take at most ", INT_MAX, " bytes per pair.");
     const int unit = static_cast<int>(what.unit);
+    // MPI_Ialltoall could be polled, but it is not the algorithm that people compare with.
+    if (!watchdog_) {
+      watchdog_ = std::make_unique<watchdog>(
+          detail::time_span(context_.settings().timeout),
+          [rank = context_.rank(), late = timed_out()] { exit_blocked_rank(rank, late); });
+    }
     if (what.sent.data() == equal_.data()) {
-      MPI_Alltoall(send, unit, MPI_BYTE, receive, unit, MPI_BYTE, MPI_COMM_WORLD);
+      watchdog_->guard([&] { MPI_Alltoall(send, unit, MPI_BYTE, receive, unit, MPI_BYTE, MPI_COMM_WORLD); });
       return;
     }
     send_starts_.resize(equal_.size());
@@ -92,8 +101,10 @@ class native_exchange {
     MPI_Datatype row = MPI_DATATYPE_NULL;
     MPI_Type_contiguous(unit, MPI_BYTE, &row);
     MPI_Type_commit(&row);
-    MPI_Alltoallv(send, what.sent.data(), send_starts_.data(), row, receive, what.received.data(),
-                  receive_starts_.data(), row, MPI_COMM_WORLD);
+    watchdog_->guard([&] {
+      MPI_Alltoallv(send, what.sent.data(), send_starts_.data(), row, receive, what.received.data(),
+                    receive_starts_.data(), row, MPI_COMM_WORLD);
+    });
     MPI_Type_free(&row);
   }
 #endif
@@ -116,11 +127,15 @@ class native_exchange {
 
   template <class Done>
   void await(const Done& done) const {
-    for (const detail::stopwatch watch; !done(); std::this_thread::yield()) {
-      if (watch.elapsed().count() <= context_.settings().timeout) continue;
-      detail::fail(errc::timeout, "rank ", context_.rank(), " waited ", context_.settings().timeout,
-                   " s in the native all-to-all.");
+    const detail::time_span timeout(context_.settings().timeout);
+    for (detail::wait_clock waited(timeout); !done(); std::this_thread::yield()) {
+      if (waited.expired()) throw timed_out();
     }
+  }
+
+  error timed_out() const {
+    return {errc::timeout, detail::text("rank ", context_.rank(), " waited ", context_.settings().timeout,
+                                        " s in the native all-to-all.")};
   }
 
   const rank_context& context_;
@@ -130,6 +145,7 @@ class native_exchange {
   std::vector<int> send_starts_;
   std::vector<int> receive_starts_;
   detail::message_list messages_;
+  std::unique_ptr<watchdog> watchdog_;
 };
 
 }  // namespace hmoe::bench
