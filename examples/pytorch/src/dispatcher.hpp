@@ -69,11 +69,24 @@ class dispatcher {
     run([]<class T>(typed<T>& moe) { moe.synchronize(); });
   }
 
-  plan<Device> make_plan(const tensor& ids, const tensor& weights, const tensor& live_tokens) {
+  /// Throws what `status()` holds, without waiting for the stream.
+  void check() {
+    run([]<class T>(typed<T>& moe) {
+      if (const auto problem = moe.status()) throw hmoe::error(*problem);
+    });
+  }
+
+  void refuse_plan(const std::string& cause) {
+    run([&]<class T>(typed<T>& moe) { moe.refuse_plan(cause); });
+  }
+
+  plan<Device> make_plan(const tensor& ids, const tensor& weights, const tensor& live_tokens,
+                         std::uint32_t tag) {
     const hmoe::plan made = run([&]<class T>(typed<T>& moe) {
       const auto from = [&]<class Id>(Id) {
         return moe.plan(hmoe::basic_routing<Id>{matrix<Id>("ids", ids), matrix<float>("weights", weights),
-                                                vector<std::int32_t>("live_tokens", live_tokens).data});
+                                                vector<std::int32_t>("live_tokens", live_tokens).data},
+                        tag);
       };
       return ids.dtype() == dtype_of<std::int64_t>() ? from(std::int64_t{}) : from(std::int32_t{});
     });

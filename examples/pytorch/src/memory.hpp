@@ -15,7 +15,7 @@ namespace hmoe_torch {
 
 class torch_memory final : public std::pmr::memory_resource {
  public:
-  /// `allocate(n)` returns a tensor of n bytes.
+  /// `allocate(n)` returns a tensor of n bytes, or raises MemoryError.
   explicit torch_memory(nanobind::object allocate) : allocate_(std::move(allocate)) {}
 
  private:
@@ -30,8 +30,7 @@ class torch_memory final : public std::pmr::memory_resource {
       blocks_[start] = block.release();
       return start;
     } catch (const nanobind::python_error& failure) {
-      // Both of PyTorch's allocators report exhaustion as a RuntimeError.
-      if (failure.matches(PyExc_RuntimeError)) throw std::bad_alloc();
+      if (failure.matches(PyExc_MemoryError)) throw std::bad_alloc();
       throw;
     }
   }

@@ -3,16 +3,19 @@
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch.distributed as dist
 
 RANKS = 4
-JOB_SECONDS = 600  # many times what the job needs on two busy cores
+JOB_SECONDS = 1800  # several times what all model types need on two busy cores
+GROUP_SECONDS = 120  # so that a collective call which one rank missed fails its test, and does not hang
 REPORTS = os.environ.get("HMOE_TEST_REPORTS")  # a folder, set only inside the job
 
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -40,6 +43,16 @@ def torchrun_fixture():
     return torchrun
 
 
+@pytest.fixture
+def shared_folder(request):
+    """The same empty folder on every rank of the job."""
+    if not REPORTS:
+        return None  # the test runs in the job, not here
+    folder = Path(REPORTS, re.sub(r"\W", "_", request.node.nodeid))
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
 @functools.cache
 def run_marked_tests(session):
     """Returns the job, and each rank's report of each test that it finished."""
@@ -48,7 +61,7 @@ def run_marked_tests(session):
     with tempfile.TemporaryDirectory() as folder:
         options = ["-xq", "-pno:cacheprovider", f"--rootdir={root}"]
         job = torchrun(RANKS, "-m", "--", "pytest", *options, *tests, HMOE_TEST_REPORTS=folder)
-        lines = [line for file in Path(folder).iterdir() for line in file.read_text().splitlines()]
+        lines = [line for file in Path(folder).glob("*.reports") for line in file.read_text().splitlines()]
     return job, [json.loads(line) for line in lines]
 
 
@@ -67,14 +80,14 @@ def pytest_pyfunc_call(pyfuncitem):
 
 def pytest_sessionstart():
     if REPORTS:
-        dist.init_process_group("gloo")
+        dist.init_process_group("gloo", timeout=timedelta(seconds=GROUP_SECONDS))
 
 
 def pytest_runtest_logreport(report):
     if REPORTS and report.when == "call":
         rank = dist.get_rank()
         entry = {"test": report.nodeid, "rank": rank, "outcome": report.outcome, "text": report.longreprtext}
-        with Path(REPORTS, str(rank)).open("a") as file:
+        with Path(REPORTS, f"{rank}.reports").open("a") as file:
             print(json.dumps(entry), file=file)
 
 

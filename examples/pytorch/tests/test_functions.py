@@ -119,6 +119,59 @@ def test_without_gradients_rows_are_an_inbox_which_outlives_its_dispatcher():
     assert torch.equal(rows, torch.cat([tokens[(ids == e).nonzero()[:, 0]] for e in range(EXPERTS)]))
 
 
+def test_an_overflow_with_fixed_sizes_stops_the_next_plan_and_the_optimizer():
+    dispatcher = make_dispatcher(sizing="fixed", max_inbox_rows=1)
+    ids, weights = random_routing()
+    optimizer = torch.optim.SGD([weights], lr=1)
+    for next_call in (lambda: dispatcher.plan(ids, weights), optimizer.step):
+        dispatcher.plan(ids, weights)
+        with pytest.raises(RuntimeError, match="max_inbox_rows is 1"):
+            next_call()
+    optimizer.step()
+
+
+def test_without_max_tokens_a_dispatcher_grows_and_earlier_plans_stay_valid():
+    dispatcher = hmoe.Dispatcher(experts=EXPERTS, top_k=1, hidden=HIDDEN)
+    batches = [torch.randn(count, HIDDEN) for count in (3, 1000, 65)]
+    plans = [dispatcher.plan(torch.randint(EXPERTS, (len(x), 1)), torch.ones(len(x), 1)) for x in batches]
+    for plan, tokens in zip(plans, batches, strict=True):
+        assert torch.equal(hmoe.combine(plan, hmoe.dispatch(plan, tokens)), tokens)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_cast_leaves_the_bias_in_float32(dtype):
+    bias = torch.linspace(6.8, 7.1, EXPERTS)
+    plain = make_layer("cpu")
+    layer = hmoe.MoE(plain.dispatcher, hmoe.MIXTRAL, plain.router, plain.experts, bias=bias.clone())
+    model = torch.nn.Sequential(layer).to(dtype)
+    assert torch.equal(layer.bias, bias)
+    assert model(torch.randn(TOKENS, HIDDEN, dtype=dtype)).dtype == dtype
+
+
+@torch.no_grad()
+def test_experts_with_no_rows_do_not_run():
+    calls = []
+    layer = make_layer("cpu")
+    layer.experts.activation = lambda gate: calls.append(len(gate)) or gate
+    layer(torch.randn(1, HIDDEN))
+    assert calls == [1] * TOP_K
+
+
+def test_only_an_exhausted_allocator_is_a_memory_error(monkeypatch):
+    dispatcher = make_dispatcher()
+    with pytest.raises(MemoryError):
+        dispatcher._place.allocate(2**60)
+    routing = random_routing()
+    plans = [dispatcher.plan(*routing)]  # while it lives, the next plan must allocate
+
+    def broken(*_, **__):
+        raise RuntimeError("the allocator is broken")
+
+    monkeypatch.setattr(torch, "empty", broken)
+    with pytest.raises(RuntimeError, match="the allocator is broken"):
+        plans.append(dispatcher.plan(*routing))
+
+
 def test_memory_comes_from_pytorch():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as run:
         dispatcher = make_dispatcher(exchange=hmoe.Exchange(windows=False))
@@ -141,6 +194,10 @@ def test_a_bad_id_with_fixed_sizes_is_reported_later(device):
         (lambda _: make_dispatcher(dtype=torch.float64), "float32, bfloat16 or float16"),
         (lambda _: make_dispatcher(sizing="loose"), "one of exact, fixed"),
         (lambda _: make_dispatcher(inboxes="two"), "inboxes cannot be 'two'"),
+        (lambda _: hmoe.Dispatcher(experts=1, top_k=1, hidden=1, sizing="fixed"), "give max_tokens"),
+        (lambda _: make_dispatcher().plan(*random_routing(), tag=-1), "tag is -1"),
+        (lambda _: make_layer("cpu")(torch.ones(TOKENS + 1, HIDDEN)), "max_tokens is 13"),
+        (lambda _: hmoe.register_ep_implementation(hidden=3), "hidden is not an option"),
         (lambda _: make_dispatcher(device="meta"), "CPU or a CUDA GPU"),
         (lambda _: hmoe.route(torch.ones(2, 3), 4, hmoe.MIXTRAL), "top_k is 4"),
         (lambda _: hmoe.route(torch.ones(3), 1, hmoe.MIXTRAL), "2 dimensions"),

@@ -1,11 +1,15 @@
 """The all-to-all, sub-groups and failures, on 4 ranks."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
+from model_pairs import PAIRS, layers_of
 from torch.testing import assert_close
 
 import hmoe_torch as hmoe
+from hmoe_torch._groups import await_all_ranks
 
 pytestmark = pytest.mark.four_ranks
 
@@ -62,6 +66,56 @@ def test_one_ranks_bad_id_raises_on_all_and_leaves_the_dispatcher_usable():
     with pytest.raises(ValueError, match="77"):
         dispatcher.plan(torch.tensor([[77 if dist.get_rank() == 2 else 0]]), torch.ones(1, 1))
     assert dispatcher.plan(torch.tensor([[dist.get_rank()]]), torch.ones(1, 1)).host_counts == [1]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "cause"),
+    [
+        (lambda ids: ids.float(), "ids has the wrong dtype, torch.float32"),
+        (lambda ids: ids.short(), "ids has the wrong dtype, torch.int16"),
+        (lambda ids: ids[0], "ids has the shape"),
+        (lambda ids: ids.tolist(), "ids is a list"),
+        (lambda ids: ids.to("meta"), "ids is on meta"),
+    ],
+)
+def test_one_ranks_bad_tensor_raises_on_all(mistake, cause):
+    dispatcher = hmoe.Dispatcher(experts=4, top_k=1, hidden=8, max_tokens=1)
+    ids, weights = torch.tensor([[dist.get_rank()]]), torch.ones(1, 1)
+    with pytest.raises(ValueError, match=f"on rank 2 .*{cause}"):
+        dispatcher.plan(mistake(ids) if dist.get_rank() == 2 else ids, weights)
+    assert dispatcher.plan(ids, weights).host_counts == [1]
+
+
+@pytest.mark.parametrize("windows", [True, False])
+@pytest.mark.parametrize("pair", ["moe", "swapped"])
+def test_ranks_in_different_layers_all_raise(pair, windows):
+    _, model = PAIRS[pair](exchange=hmoe.Exchange(windows=windows))
+    first, second = (layer.mlp if pair == "swapped" else layer for layer in layers_of(model))
+    tokens = torch.ones(1, 2, next(model.parameters()).shape[1])
+    for other in (second, copy.deepcopy(first)):
+        with pytest.raises(ValueError, match="ranks disagree on the plan's tag.* different layers"):
+            (other if dist.get_rank() == 3 else first)(tokens)
+
+
+def test_ranks_whose_layers_have_different_dtypes_all_raise():
+    _, model = PAIRS["moe"]()
+    with pytest.raises(ValueError, match="ranks disagree on their tokens: .*bfloat16.* on rank 1"):
+        (model.bfloat16() if dist.get_rank() == 1 else model)(torch.tensor([[1]]))
+
+
+def test_a_group_that_cannot_carry_host_memory_gets_one_that_can():
+    dispatcher = hmoe.Dispatcher(experts=4, top_k=1, hidden=8, group=dist.new_group(backend="cuda:gloo"))
+    assert dispatcher.plan(torch.full((100, 1), dist.get_rank()), torch.ones(100, 1)).host_counts == [100]
+
+
+def test_the_wait_before_nccls_first_call_has_the_deadline():
+    group = dist.new_group()
+    if dist.get_rank() == 0:
+        with pytest.raises(TimeoutError, match="waited 0.5 s for the others"):
+            await_all_ranks(group, 0.5)
+    dist.barrier()
+    if dist.get_rank() != 0:
+        await_all_ranks(group, 60)  # which ends rank 0's abandoned call
 
 
 @pytest.mark.parametrize("windows", [True, False])

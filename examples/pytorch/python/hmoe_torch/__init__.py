@@ -1,10 +1,16 @@
-"""hmoe for PyTorch: routing, dispatch, combine and all-to-all as autograd functions, and a layer."""
+"""hmoe for PyTorch: routing, dispatch, combine and all-to-all as autograd functions, a layer, and the
+expert-parallel implementation "hmoe" for transformers."""
 
-from ._dispatch import Dispatcher, Plan, combine, dispatch
+from . import _optimizers, _transformers_saving, _wrappers
+from ._dispatch import Plan, combine, dispatch
+from ._dispatcher import Dispatcher
 from ._exchange import Communicator, Exchange, all_to_all
+from ._hook import register_ep_implementation
 from ._layer import MoE, SwiGLUExperts
 from ._routing import DEEPSEEK_V3, MIXTRAL, QWEN3_MOE, Gate, route
-from ._transformers import swap_moe_blocks
+from ._saving import whole_state_dict
+from ._shard import ExpertShard
+from ._swap import swap_moe_blocks
 
 __all__ = [
     "DEEPSEEK_V3",
@@ -13,6 +19,7 @@ __all__ = [
     "Communicator",
     "Dispatcher",
     "Exchange",
+    "ExpertShard",
     "Gate",
     "MoE",
     "Plan",
@@ -20,6 +27,13 @@ __all__ = [
     "all_to_all",
     "combine",
     "dispatch",
+    "register_ep_implementation",
     "route",
     "swap_moe_blocks",
+    "whole_state_dict",
 ]
+
+_wrappers.install()
+_optimizers.install()
+_transformers_saving.install()
+register_ep_implementation()

@@ -1,23 +1,23 @@
 """Moves tokens to their experts and back."""
 
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ._exchange import Exchange
-from ._peers import peers_of
-from ._place import Place, require_matrix
+from ._place import require_matrix
+
+if TYPE_CHECKING:
+    from ._dispatcher import Dispatcher
 
 
 class Plan:
     """One routing, agreed among the ranks. Keep it as long as any CUDA graph that captured it."""
 
     def __init__(self, dispatcher: "Dispatcher", native: Any, weights: Tensor) -> None:
-        self._moe = dispatcher._native
+        self._dispatcher = dispatcher
+        self._moe = dispatcher._native  # which the dispatcher may replace before the backward pass
         self._view = dispatcher._place.view
         self._native = native
         self._weights = weights
@@ -52,65 +52,6 @@ class Plan:
         return self._native.host_counts()
 
 
-@dataclass(eq=False)
-class Dispatcher:
-    """Takes the fields of `hmoe::dispatcher_options`, which it reads once. Collective and blocking.
-
-    It holds no weights, so all layers of one shape can share it.
-    """
-
-    _: KW_ONLY
-    experts: int
-    top_k: int
-    hidden: int
-    max_tokens: int
-    dtype: torch.dtype = torch.float32
-    device: torch.device | str = "cpu"
-    group: dist.ProcessGroup | None = None
-    summation: Literal["by_node", "by_choice"] = "by_node"
-    sizing: Literal["exact", "fixed"] = "exact"
-    row_alignment: int = 1
-    rows_per_expert: int = 0
-    max_inbox_rows: int = 0
-    max_row_bytes: int = 0
-    inboxes: int = 3
-    exchange: Exchange = Exchange()
-
-    def __post_init__(self) -> None:
-        self._place = Place(self.device)
-        sample = self._place.view("dtype", torch.empty(1, dtype=self.dtype, device=self._place.device))
-        self._native = self._place.make("Dispatcher", peers_of(self.group, self._place.device), self, sample)
-
-    @property
-    def local_experts(self) -> list[int]:
-        """The experts that this rank holds, in the order of their rows."""
-        return self._native.local_experts()
-
-    @property
-    def why_no_windows(self) -> str:
-        """Why ranks of a node use messages rather than each other's memory; empty if they do not."""
-        return self._native.why_no_windows()
-
-    @torch.compiler.disable
-    def plan(self, ids: Tensor, weights: Tensor, live_tokens: Tensor | None = None) -> Plan:
-        """Agrees on where each of the `[tokens, top_k]` choices goes; an id of -1 goes nowhere. Collective.
-
-        `live_tokens`, one int32 on the device, makes the later tokens padding; it is read when the work runs.
-        """
-        view = self._place.view
-        weights = weights.float()
-        if live_tokens is not None:
-            live_tokens = live_tokens.view(1)
-        native = self._native.plan(
-            view("ids", ids), view("weights", weights), view("live_tokens", live_tokens)
-        )
-        return Plan(self, native, weights)
-
-    def synchronize(self) -> None:
-        """Waits for the stream, with the deadline. Raises for a bad id or overflow met with fixed sizes."""
-        self._native.synchronize()
-
-
 class _Dispatch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, tokens: Tensor) -> Tensor:
@@ -133,12 +74,18 @@ class _Dispatch(torch.autograd.Function):
 def dispatch(plan: Plan, tokens: Tensor) -> Tensor:
     """Sends `[tokens, hidden]` to the experts. Collective, as is its backward pass.
 
-    Returns this rank's rows, ordered by expert, then source rank, then token. With gradients off they lie in
-    one of the dispatcher's inboxes, which is in use until the tensor is gone.
+    Returns this rank's rows, ordered by expert, then source rank, then token. On the CPU with gradients off
+    they lie in one of the dispatcher's inboxes, which is in use until the tensor is gone.
     """
     require_matrix("tokens", tokens)
-    if torch.is_grad_enabled():
+    # `record_stream` protects only PyTorch's own memory, and the caller may read the rows on another stream.
+    if torch.is_grad_enabled() or tokens.is_cuda:
         return _Dispatch.apply(plan, tokens)
+    return dispatch_to_inbox(plan, tokens)
+
+
+def dispatch_to_inbox(plan: Plan, tokens: Tensor) -> Tensor:
+    """`dispatch` with no gradient and no copy, for rows that only the current stream reads."""
     return torch.from_dlpack(plan._moe.dispatch(plan._native, plan._view("tokens", tokens)))
 
 

@@ -38,7 +38,7 @@ class Communicator:
         exchange: Exchange = Exchange(),  # noqa: B008 (it is frozen)
     ) -> None:
         self._place = Place(device)
-        peers = peers_of(group, self._place.device)
+        peers = peers_of(group, self._place.device, exchange.timeout)
         self.rank, self.size = peers.rank, peers.size
         self._native = self._place.make("Communicator", peers, exchange)
 

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ._groups import await_all_ranks, resolve, with_gloo
+from ._place import hidden_from_modes
 from ._waiter import Finish, Waiter
 
 Messages = list[tuple[int, Any]]  # a peer, and a DLPack capsule of bytes
@@ -22,29 +24,25 @@ class Alone:
 
 
 class Peers:
-    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        config = dist.get_backend_config(group)
-        backends = config.split(",")
-        if "cpu:gloo" not in backends:
-            raise ValueError(
-                f"hmoe: the process group's backend is '{config}', but ranks need Gloo to agree; "
-                "make it with backend='cpu:gloo,cuda:nccl'."
-            )
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, timeout: float) -> None:
         self.rank = group.rank()
         self.size = group.size()
-        self.has_nccl = device.type == "cuda" and "cuda:nccl" in backends
+        self.has_nccl = device.type == "cuda" and "cuda:nccl" in dist.get_backend_config(group).split(",")
         self._group = group
+        self._gloo = with_gloo(group)
         self._device = device
         if self.has_nccl:
-            # A group's first NCCL call must include every rank, and a batch need not.
+            # A group's first NCCL call must include every rank, which a batch need not, and has no deadline.
+            await_all_ranks(self._gloo, timeout)
             dist.all_reduce(torch.zeros(1, device=device), group=group)
         self._waiter = Waiter()
         weakref.finalize(self, self._waiter.close)
 
     def start(self, sends: Messages, receives: Messages, tag: int, finish: Finish) -> None:
         tag %= GLOO_TAGS
-        works = [self._group.recv([torch.from_dlpack(data)], peer, tag) for peer, data in receives]
-        works += [self._group.send([torch.from_dlpack(data)], peer, tag) for peer, data in sends]
+        with hidden_from_modes():
+            works = [self._gloo.recv([torch.from_dlpack(data)], peer, tag) for peer, data in receives]
+            works += [self._gloo.send([torch.from_dlpack(data)], peer, tag) for peer, data in sends]
         self._waiter.add(works, finish)
 
     def enqueue(self, sends: Messages, receives: Messages, stream: int) -> None:
@@ -53,17 +51,13 @@ class Peers:
             for operation, messages in ((dist.isend, sends), (dist.irecv, receives))
             for peer, data in messages
         ]
-        with torch.cuda.stream(torch.cuda.ExternalStream(stream, self._device) if stream else None):
+        ordered = torch.cuda.stream(torch.cuda.ExternalStream(stream, self._device) if stream else None)
+        with hidden_from_modes(), ordered:
             for work in dist.batch_isend_irecv(operations):
                 work.wait()  # with NCCL the stream waits, and the host does not
 
 
-def peers_of(group: dist.ProcessGroup | None, device: torch.device) -> Peers | Alone:
+def peers_of(group: dist.ProcessGroup | None, device: torch.device, timeout: float) -> Peers | Alone:
     """None means the default group or, if there is none, one rank."""
-    if group is None:
-        group = dist.group.WORLD
-    if group is None:
-        return Alone()
-    if not isinstance(group, dist.ProcessGroup):
-        raise ValueError(f"hmoe: group is {group!r}; it must be a process group that this rank is in.")
-    return Peers(group, device)
+    group = resolve(group)
+    return Alone() if group is None else Peers(group, device, timeout)

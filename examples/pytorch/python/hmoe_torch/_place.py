@@ -8,6 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
+# Selective checkpointing expects a layer to repeat its operations. hmoe's allocations and messages do not
+# repeat, so they run out of its sight.
+hidden_from_modes = torch._C._DisableTorchDispatch
+
 
 class Place:
     def __init__(self, device: torch.device | str) -> None:
@@ -30,7 +34,14 @@ class Place:
             return getattr(module, class_name)(self, *arguments)
 
     def allocate(self, size: int) -> Tensor:
-        return torch.empty(size, dtype=torch.uint8, device=self.device)
+        try:
+            with hidden_from_modes():
+                return torch.empty(size, dtype=torch.uint8, device=self.device)
+        except RuntimeError as failure:
+            # The CPU's allocator has no exception class of its own.
+            if isinstance(failure, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(failure):
+                raise MemoryError(str(failure)) from failure
+            raise
 
     def current_stream(self) -> int:
         return torch.cuda.current_stream(self.device).cuda_stream

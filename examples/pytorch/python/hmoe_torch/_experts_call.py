@@ -1,0 +1,43 @@
+"""Serves transformers' call `experts(tokens, ids, weights)` with experts that are split over ranks."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ._dispatch import Plan, combine, dispatch, dispatch_to_inbox
+from ._dispatcher import Dispatcher
+from ._held import depending_on, held_by
+from ._tags import LayerTag
+
+ExpertsForward = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class ExpertsCall:
+    """`forward` is the module's own arithmetic, which takes ids among this rank's experts."""
+
+    def __init__(self, experts: nn.Module, forward: ExpertsForward, dispatcher: Dispatcher, tag: int) -> None:
+        self._experts = experts
+        self._forward = forward
+        self.dispatcher = dispatcher
+        self._tag = LayerTag(tag)
+
+    @torch.compiler.disable
+    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        plan = self.dispatcher._plan(top_k_index, top_k_weights, self._tag.value, tokens=hidden_states)
+        rows = (dispatch if torch.is_grad_enabled() else dispatch_to_inbox)(plan, hidden_states)
+        if (held := held_by(self._experts)) is None:
+            return combine(plan, self._run(rows, plan))
+        return combine(plan, held.run(lambda scaled: self._run(scaled, plan), rows))
+
+    def _run(self, rows: Tensor, plan: Plan) -> Tensor:
+        used = plan.host_offsets[-1]  # with fixed sizes, later rows hold no data
+        if used == 0:
+            output = torch.zeros_like(rows)
+            return depending_on(output, rows, self._experts) if torch.is_grad_enabled() else output
+        # Each row is a token with one choice, whose weight combine applies.
+        ids = torch.repeat_interleave(plan.offsets.diff().long(), output_size=used).unsqueeze(1)
+        output = self._forward(rows if used == len(rows) else rows[:used], ids, rows.new_ones(used, 1))
+        output = output.to(rows.dtype)
+        return output if used == len(rows) else functional.pad(output, (0, 0, 0, len(rows) - used))

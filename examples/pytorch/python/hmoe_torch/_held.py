@@ -1,0 +1,244 @@
+"""Tells PyTorch's tools that a module holds one rank's experts, and is no copy of its peers'.
+
+The parameters stay plain tensors, so optimizers and kernels take them as they are.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd import Variable
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from . import _averaging as averaging
+from ._averaging import NO_AVERAGING, Averaging
+from ._dispatcher import Dispatcher, live_dispatchers
+from ._gradients import ExpertGradient, mark
+from ._place import hidden_from_modes
+from ._shard import ExpertShard, Part, take_part
+
+_ATTRIBUTE = "_hmoe_held"
+
+live_held: weakref.WeakSet["HeldExperts"] = weakref.WeakSet()
+
+
+class HeldExperts:
+    """With `replicated_buffers`, a buffer is the rank's own only if it has a row per expert."""
+
+    def __init__(self, module: nn.Module, replicated_buffers: bool = False) -> None:
+        self.__setstate__({"module": module, "dispatcher": None, "replicated_buffers": replicated_buffers})
+        module.__dict__[_ATTRIBUTE] = self
+        module.register_state_dict_post_hook(_label_state)
+        module.register_load_state_dict_pre_hook(_take_own_state)
+        averaging.hide_from_fully_shard(module, True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is under no wrapper until it is wrapped."""
+        return {
+            "module": self.module,
+            "dispatcher": self.dispatcher,
+            "replicated_buffers": self.replicated_buffers,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.module: nn.Module = state["module"]
+        self.dispatcher: Dispatcher | None = state["dispatcher"]
+        self.replicated_buffers: bool = state["replicated_buffers"]
+        self.under_ddp: weakref.WeakKeyDictionary[nn.Module, Averaging] = weakref.WeakKeyDictionary()
+        self._wrapped_modules: list[weakref.ref[nn.Module]] = []
+        self._fsdp_state: Any = None
+        self._under_fsdp: dict[float | None, Averaging] = {}  # by the gradients' divisor, which users may set
+        self._latest = NO_AVERAGING
+        live_held.add(self)
+
+    def bind(self, dispatcher: Dispatcher) -> None:
+        if dispatcher is not self.dispatcher:
+            self.dispatcher = dispatcher
+            averaging.hide_from_fully_shard(self.module, self.group is not None)
+
+    def retire(self) -> None:
+        """A module around this one has taken over."""
+        del self.module.__dict__[_ATTRIBUTE]
+        live_held.discard(self)
+
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        """The ranks over which the experts are split; None if this one has them all."""
+        dispatcher = self.dispatcher or self._only_fitting_dispatcher()
+        group = None if dispatcher is None else dispatcher._group
+        return group if group is not None and group.size() > 1 else None
+
+    def _only_fitting_dispatcher(self) -> Dispatcher | None:
+        """Experts outside a layer meet their dispatcher in their first call, but may be saved before it."""
+        count = len(next(self.module.parameters()))
+        fitting = {(d._group, d.experts): d for d in live_dispatchers if len(d._local_experts) == count}
+        if len(fitting) > 1:
+            raise ValueError(
+                f"hmoe: several dispatchers give this rank {count} experts, so it is unclear which experts "
+                f"{type(self.module).__name__} holds. Give it dispatcher=..., or put it in an MoE."
+            )
+        self.dispatcher = next(iter(fitting.values()), None)
+        return self.dispatcher
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Those that differ from rank to rank, by name."""
+        if self.group is None:
+            return {}
+        count = self._experts().length
+        buffers = self.module.named_buffers(remove_duplicate=False)
+        own = dict(self.module.named_parameters(remove_duplicate=False))
+        own |= {name: b for name, b in buffers if not self.replicated_buffers or b.shape[:1] == (count,)}
+        return {name: tensor for name, tensor in own.items() if not isinstance(tensor, DTensor)}
+
+    def _experts(self) -> Part:
+        assert self.dispatcher is not None
+        held = self.dispatcher._local_experts
+        return Part(held[0] if held else 0, len(held), self.dispatcher.experts)
+
+    def _part_of(self, tensor: Tensor) -> tuple[Part, torch.Size]:
+        """Rows of experts are part of a tensor with all rows. Anything else gets a dimension for the rank."""
+        experts, group = self._experts(), self.group
+        assert group is not None
+        if all(each.shape[:1] == (experts.length,) for each in (tensor, *self.module.parameters())):
+            return experts, torch.Size([experts.total, *tensor.shape[1:]])
+        return Part(group.rank(), 1, group.size()), torch.Size([group.size(), *tensor.shape])
+
+    def shard(self, tensor: Tensor) -> ExpertShard:
+        """It shares the tensor's memory."""
+        part, whole_shape = self._part_of(tensor)
+        local = tensor.detach() if tensor.dim() == len(whole_shape) else tensor.detach().unsqueeze(0)
+        mesh = DeviceMesh.from_group(self.group, "cuda" if tensor.is_cuda else "cpu")
+        return ExpertShard(local, mesh, part.first, part.total)
+
+    def own_part(self, name: str, stored: Tensor, like: Tensor) -> Tensor:
+        part, whole_shape = self._part_of(like)
+        return take_part(name, stored, part, like.shape, whole_shape)
+
+    def run(self, experts: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+        """`experts(rows)`, with the parameters' gradients in step with the wrapper's, if there is one."""
+        wrapper = self._averaging()
+        training = torch.is_grad_enabled()
+        if training and wrapper.scale != 1:
+            rows = _ScaleGradient.apply(rows, 1 / wrapper.scale, None)
+        with torch.autocast(rows.device.type, wrapper.dtype) if wrapper.dtype else contextlib.nullcontext():
+            output = experts(rows)
+        if not training or self.group is None:
+            return output
+        if len(rows) == 0 or not output.requires_grad:
+            output = depending_on(output, rows, self.module)
+        return _ScaleGradient.apply(output, wrapper.scale, partial(self._finish_gradients, wrapper.replicas))
+
+    @torch.compiler.disable
+    def _averaging(self) -> Averaging:
+        # A checkpointed layer runs again during the backward pass, outside its wrapper's call.
+        if self.group is not None and torch._C._current_graph_task_id() == -1:
+            with hidden_from_modes():
+                self._latest = self._ddp_averaging() or self._fsdp_averaging() or NO_AVERAGING
+        return self._latest
+
+    def _ddp_averaging(self) -> Averaging | None:
+        active = DistributedDataParallel._get_active_ddp_module()
+        for ddp, found in self.under_ddp.items():
+            # The composable `replicate` wraps a list of the parameters, which is never called.
+            if ddp is active or isinstance(ddp.module, nn.ParameterList):
+                return found
+        if (
+            active is not None
+            and self.module in active.modules()
+            and any(True for _ in self.module.parameters())
+        ):
+            raise ValueError(
+                "hmoe: DistributedDataParallel wrapped this model before its experts were split. "
+                "Swap or build the layers first, and wrap the model afterwards."
+            )
+        return None
+
+    def _fsdp_averaging(self) -> Averaging | None:
+        if (wrapped := averaging.wrapped_modules()) != self._wrapped_modules:
+            self._fsdp_state = averaging.enclosing_fsdp_state(self.module)
+            self._wrapped_modules = wrapped
+        if self._fsdp_state is None:
+            return None
+        fsdp, dtype = self._fsdp_state._fsdp_param_group, self._fsdp_state._mp_policy.param_dtype
+        divisor = getattr(fsdp, "gradient_divide_factor", None)
+        if divisor not in self._under_fsdp:
+            ranks = tuple(fsdp.mesh_info.mesh.mesh.flatten().tolist())
+            dtype = None if dtype == torch.float32 else dtype
+            self._under_fsdp[divisor] = averaging.average_over(ranks, self.module, self.group, divisor, dtype)
+        return self._under_fsdp[divisor]
+
+    def _finish_gradients(self, replicas: dist.ProcessGroup | None) -> None:
+        """After the backward pass, so that replicas take the parameters in one order whichever got rows."""
+        for parameter in self.module.parameters():
+            if not parameter.requires_grad or isinstance(parameter, DTensor):
+                continue
+            if replicas is not None:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                dist.all_reduce(parameter.grad.div_(replicas.size()), group=replicas)
+            if parameter.grad is not None and not isinstance(parameter.grad, ExpertGradient):
+                parameter.grad = mark(parameter.grad, self.group)
+
+
+class _ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, scale: float, afterwards: Callable[[], None] | None) -> Tensor:
+        ctx.scale, ctx.afterwards = scale, afterwards
+        return rows.detach()  # unlike a view, it may be changed in place
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        if ctx.afterwards is not None:
+            Variable._execution_engine.queue_callback(ctx.afterwards)
+        return gradient if ctx.scale == 1 else gradient * ctx.scale, None, None
+
+
+def depending_on(output: Tensor, rows: Tensor, experts: nn.Module) -> Tensor:
+    """Keeps a rank whose experts did not run in the backward pass's collective calls, with zero gradients."""
+    inputs = [
+        each.to_local() if isinstance(each, DTensor) else each for each in (rows, *experts.parameters())
+    ]
+    for tensor in inputs:
+        if tensor.requires_grad:
+            output = output + tensor.flatten()[:0].sum().to(output.dtype)
+    return output
+
+
+def held_by(module: nn.Module) -> HeldExperts | None:
+    return module.__dict__.get(_ATTRIBUTE)
+
+
+def held_within(model: nn.Module) -> Iterator[HeldExperts]:
+    return (held for module in model.modules() if (held := held_by(module)) is not None)
+
+
+def _tensors_in(
+    state: dict[str, Any], prefix: str, module: nn.Module
+) -> Iterator[tuple[HeldExperts, str, Tensor]]:
+    if (held := held_by(module)) is None:
+        return
+    for name, tensor in held.tensors().items():
+        # Wrappers for checkpointing leave their own name out of the keys.
+        for key in {prefix + name, prefix + name.replace("_checkpoint_wrapped_module.", "")}:
+            if isinstance(state.get(key), Tensor):
+                yield held, key, tensor
+
+
+def _label_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> None:
+    for held, key, _ in _tensors_in(state, prefix, module):
+        # With `keep_vars` the caller wants the parameters themselves.
+        if not isinstance(state[key], nn.Parameter):
+            state[key] = held.shard(state[key])
+
+
+def _take_own_state(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    """Takes the rank's own shard, the whole model's tensor, or version 1's plain tensor of its experts."""
+    for held, key, tensor in _tensors_in(state, prefix, module):
+        state[key] = held.own_part(key, state[key], tensor)

@@ -1,0 +1,107 @@
+"""The expert-parallel implementation that transformers knows as "hmoe"."""
+
+from dataclasses import replace
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ._dispatcher import Dispatcher
+from ._exchange import Communicator, Exchange
+from ._experts_call import ExpertsCall
+from ._groups import gather_objects
+from ._imports import after_import
+from ._place import hidden_from_modes
+from ._shared_batch import join_slices, own_slice
+
+_HOOK_MODULE = "transformers.distributed.expert_parallel"
+_FROM_THE_MODEL = {"experts", "top_k", "hidden", "dtype", "device", "group"}
+
+
+class _ModelState:
+    """What the layers of one model share. It is built in the first call, which shows the tokens' form."""
+
+    def __init__(self, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh, options: dict[str, Any]) -> None:
+        self._ep_group, self._tp_group = ep_mesh.get_group(), tp_mesh.get_group()
+        self._options = options
+        self._dispatchers: dict[int, Dispatcher] = {}  # by the number of experts
+        self._batch_sharers: dict[torch.device, Communicator] = {}
+        self.layers = 0
+
+    def dispatcher(self, experts: int, tokens: Tensor, ids: Tensor) -> Dispatcher:
+        if experts not in self._dispatchers:
+            with hidden_from_modes():
+                # Ranks may finish loading minutes apart, which PyTorch's own deadline allows for.
+                gather_objects(self._ep_group, None)
+                self._dispatchers[experts] = Dispatcher(
+                    experts=experts,
+                    top_k=ids.shape[-1],
+                    hidden=tokens.shape[-1],
+                    dtype=tokens.dtype,
+                    device=tokens.device,
+                    group=self._ep_group,
+                    **self._options,
+                )
+        return self._dispatchers[experts]
+
+    def batch_sharers(self, device: torch.device) -> Communicator | None:
+        if self._tp_group.size() > 1 and device not in self._batch_sharers:
+            exchange = self._options.get("exchange", Exchange())
+            if exchange.nodes:
+                places = [
+                    dist.get_group_rank(self._ep_group, r)
+                    for r in dist.get_process_group_ranks(self._tp_group)
+                ]
+                exchange = replace(exchange, nodes=[exchange.nodes[place] for place in places])
+            with hidden_from_modes():
+                self._batch_sharers[device] = Communicator(self._tp_group, device, exchange)
+        return self._batch_sharers.get(device)
+
+
+_models = WeakIdKeyDictionary()  # transformers gives all layers of a model the same mesh object
+
+
+def _implementation(base: Any, options: dict[str, Any]) -> type:
+    class HmoeEP(base):
+        def __init__(self, experts: nn.Module, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> None:
+            super().__init__(experts, ep_mesh, tp_mesh)
+            if ep_mesh not in _models:
+                _models[ep_mesh] = _ModelState(ep_mesh, tp_mesh, options)
+            self._model = _models[ep_mesh]
+            self._model.layers += 1
+            self._tag = self._model.layers
+            self._experts = experts
+            self._call: ExpertsCall | None = None
+
+        @torch.compiler.disable
+        def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+            if self._call is None:
+                experts = self.num_local_experts * self.ep_mesh.size()
+                dispatcher = self._model.dispatcher(experts, hidden_states, top_k_index)
+                self._call = ExpertsCall(self._experts, self.experts_forward, dispatcher, self._tag)
+            inputs = hidden_states, top_k_index, top_k_weights
+            if (sharers := self._model.batch_sharers(hidden_states.device)) is None:
+                return self._call(*inputs)
+            mine = self._call(*(own_slice(sharers, batch) for batch in inputs))
+            return join_slices(sharers, mine, len(hidden_states))
+
+    return HmoeEP
+
+
+def register_ep_implementation(name: str = "hmoe", **options: Any) -> None:
+    """Makes `ep_implementation=name` use a `Dispatcher` with these options, for models loaded from now on.
+
+    Importing the package registers "hmoe" with none. It does not import transformers.
+    """
+    if unknown := options.keys() - (Dispatcher.__dataclass_fields__.keys() - _FROM_THE_MODEL):
+        raise ValueError(f"hmoe: {', '.join(sorted(unknown))} is not an option that the hook can set.")
+
+    def register(hook: ModuleType) -> None:
+        if hasattr(hook, "EPImplementation"):  # older versions have no hook
+            hook.EPImplementationInterface.register(name, _implementation(hook.EPImplementation, options))
+
+    after_import(_HOOK_MODULE, register)

@@ -1,0 +1,132 @@
+"""Splits the experts of a transformers model that is already in memory. transformers is not imported."""
+
+import re
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from ._dispatcher import Dispatcher
+from ._experts_call import ExpertsCall
+from ._float32 import apply_sparing
+from ._held import HeldExperts, held_by
+
+# Within a block: what version 1 of the state_dict called a tensor, and what transformers does.
+_VERSION_1_NAMES = {
+    "experts.gate_up": "experts.gate_up_proj",
+    "experts.down": "experts.down_proj",
+    "bias": "gate.e_score_correction_bias",
+}
+_VERSION_1_MODULES = {"router": "gate", "shared_expert": "shared_experts"}
+
+
+def swap_moe_blocks(model: nn.Module, max_tokens: int | None = None, **options: Any) -> Dispatcher:
+    """Leaves each rank its own experts of each MoE block, and sends tokens to them with hmoe. Collective.
+
+    The model keeps its modules, parameter objects and names. `options` go to the `Dispatcher` that the layers
+    share, which is returned. Without `max_tokens` it grows as needed.
+    """
+    found = _find_experts(model)
+    dispatchers: dict[int, Dispatcher] = {}
+    for name, experts in found.items():
+        _check_splittable(name, experts)
+    for experts in found.values():
+        if experts.num_experts not in dispatchers:
+            dispatchers[experts.num_experts] = _dispatcher_for(experts, max_tokens, options)
+    for name, experts in found.items():
+        _split(experts, dispatchers[experts.num_experts])
+        block = model.get_submodule(name.rpartition(".")[0])
+        block.register_load_state_dict_pre_hook(_migrate_version_1)
+        _keep_biases_in_float32(block, experts)
+    return next(iter(dispatchers.values()))
+
+
+def _find_experts(model: nn.Module) -> dict[str, nn.Module]:
+    """Those that the expert-parallel plan names, and any others with transformers' experts interface."""
+    planned = {
+        id(module)
+        for owner in model.modules()
+        if (plan := getattr(owner, "_ep_plan", None))
+        for name, module in owner.named_modules()
+        if plan.get(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)) == "ep_dispatch_experts"
+    }
+    found = {
+        name: module
+        for name, module in model.named_modules()
+        if hasattr(module, "num_experts")
+        and (id(module) in planned or hasattr(module, "_is_expert_parallel"))
+    }
+    if not found:
+        raise ValueError(
+            f"hmoe: {type(model).__name__} has no experts that transformers can split over ranks. "
+            "For a model of your own, use MoE."
+        )
+    return found
+
+
+def _check_splittable(name: str, experts: nn.Module) -> None:
+    if held_by(experts) is not None or any(isinstance(p, DTensor) for p in experts.parameters()):
+        raise ValueError(f"hmoe: {name} is already split over ranks. Swap once, and before fully_shard.")
+    for key, parameter in experts.named_parameters():
+        if parameter.shape[:1] != (experts.num_experts,):
+            raise ValueError(
+                f"hmoe: {name}.{key} has the shape {list(parameter.shape)}, not a row for each of the "
+                f"{experts.num_experts} experts, so it cannot be split."
+            )
+
+
+def _dispatcher_for(experts: nn.Module, max_tokens: int | None, options: dict[str, Any]) -> Dispatcher:
+    """The dispatcher follows the first tokens if the configuration has other names for their shape."""
+    config, weight = getattr(experts, "config", None), next(experts.parameters())
+    top_k = getattr(config, "num_experts_per_tok", None)
+    return Dispatcher(
+        experts=experts.num_experts,
+        top_k=top_k if isinstance(top_k, int) else 1,
+        hidden=getattr(config, "hidden_size", 1),
+        max_tokens=max_tokens,
+        dtype=weight.dtype if weight.dtype in (torch.bfloat16, torch.float16) else torch.float32,
+        device=weight.device,
+        **options,
+    )
+
+
+def _split(experts: nn.Module, dispatcher: Dispatcher) -> None:
+    own = dispatcher.local_experts
+    for tensor in (*experts.parameters(), *experts.buffers()):
+        if tensor.shape[:1] == (experts.num_experts,):
+            _keep_rows(tensor, own)
+    experts.num_experts = len(own)
+    HeldExperts(experts, replicated_buffers=True).bind(dispatcher)
+    experts.forward = ExpertsCall(experts, experts.forward, dispatcher, dispatcher._new_tag())
+
+
+def _keep_rows(tensor: Tensor, rows: list[int]) -> None:
+    """In place, since an optimizer may already hold the parameter."""
+    data, gradient = tensor.data[rows], tensor.grad
+    tensor.grad = None
+    # An earlier graph's gradient accumulator expects the old shape. Only a change of dtype lets it go.
+    tensor.data = torch.empty(0, dtype=torch.float64, device=data.device)
+    tensor.data = data
+    tensor.grad = None if gradient is None else gradient[rows]
+
+
+def _keep_biases_in_float32(block: nn.Module, experts: nn.Module) -> None:
+    """A routing bias is a buffer, or has a name of its own; a product's is just `bias`."""
+    inside = set(experts.modules())
+    for module in (each for each in block.modules() if each not in inside):
+        names = [name for name in module._buffers if "bias" in name]
+        names += [name for name in module._parameters if "bias" in name and name != "bias"]
+        if names:
+            module._apply = partial(apply_sparing, module, names)
+
+
+def _migrate_version_1(block: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    if prefix + "experts.gate_up" not in state:
+        return
+    for key in [key for key in state if key.startswith(prefix)]:
+        name = key.removeprefix(prefix)
+        module, dot, rest = name.partition(".")
+        renamed = _VERSION_1_NAMES.get(name) or _VERSION_1_MODULES.get(module, module) + dot + rest
+        state[prefix + renamed] = state.pop(key)

@@ -1,0 +1,142 @@
+"""`ep_implementation="hmoe"` on 4 ranks gives what the whole model gives on one."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from comparisons import assert_near, assert_same_state, gradients_of, save_on_rank_0, whole
+from small_models import EXPERTS, TESTED_TYPES, logits_of, loss_of, random_model, text_of
+from transformers.distributed import DistributedConfig
+
+import hmoe_torch
+
+pytestmark = pytest.mark.four_ranks
+
+LAYOUTS = {
+    "fsdp": {"fsdp_size": 4, "ep_size": 4},
+    "fsdp_with_two_copies": {"fsdp_size": 4, "ep_size": 2},
+    "tp": {"tp_size": 4, "ep_size": 4},
+    "tp_for_experts_alone": {"tp_size": 4, "ep_size": 4, "tp_plan": {}},
+    "tp_and_fsdp": {"tp_size": 2, "fsdp_size": 2, "ep_size": 4},
+    "tp_and_fsdp_with_two_copies": {"tp_size": 2, "fsdp_size": 2, "ep_size": 2},
+}
+
+
+def load_split(original, folder, layout, name="hmoe"):
+    """Returns the whole model as it loads, and the split one."""
+    save_on_rank_0(original, folder)
+    config = DistributedConfig(**LAYOUTS[layout], ep_implementation=name)
+    load = type(original).from_pretrained
+    return load(folder), load(folder, distributed_config=config)
+
+
+def own_batch(layout):
+    return dist.get_rank() // LAYOUTS[layout].get("tp_size", 1)
+
+
+def check_training_step(original, split, layout, text_of=text_of):
+    batches = LAYOUTS[layout].get("fsdp_size", 1)
+    expected = [logits_of(original, text_of(batch)) for batch in range(batches)]
+    (sum(map(loss_of, expected)) / batches).backward()
+
+    logits = logits_of(split, text_of(own_batch(layout)))
+    loss_of(logits).backward()
+    gradients = {name: whole(gradient) for name, gradient in gradients_of(split).items()}
+    with torch.no_grad():
+        inferred = logits_of(split, text_of(own_batch(layout)))
+
+    for got in (logits, inferred):
+        assert_near(got, expected[own_batch(layout)])
+    wanted = gradients_of(original)
+    assert gradients.keys() == wanted.keys()
+    assert any(gradient.any() for name, gradient in wanted.items() if ".experts." in name)
+    for name, gradient in wanted.items():
+        assert_near(gradients[name], gradient, name)
+
+
+def check_saving(original, split, folder):
+    split.save_pretrained(folder)
+    assert_same_state(type(original).from_pretrained(folder).state_dict(), original.state_dict())
+
+
+def experts_of(model):
+    return [module for module in model.modules() if getattr(module, "_is_expert_parallel", False)]
+
+
+@pytest.mark.parametrize("kind", TESTED_TYPES)
+def test_model_type(kind, shared_folder):
+    original, split = load_split(random_model(kind), shared_folder, "fsdp")
+    assert {experts.num_experts for experts in experts_of(split)} == {EXPERTS // 4}
+    check_training_step(original, split, "fsdp")
+    check_saving(original, split, shared_folder / "again")
+
+
+@pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "fsdp"])
+def test_layout(layout, shared_folder):
+    original, split = load_split(random_model("qwen3_moe"), shared_folder, layout)
+    check_training_step(original, split, layout)
+    check_saving(original, split, shared_folder / "again")
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "fsdp_with_two_copies", "tp", "tp_and_fsdp"])
+def test_one_token_leaves_ranks_with_no_rows(layout, shared_folder):
+    original, split = load_split(random_model(), shared_folder, layout)
+    # All batches are one and the same token, whose two choices cannot reach all four ranks.
+    check_training_step(original, split, layout, lambda _: text_of(0, length=1))
+
+
+def test_a_shared_batch_is_computed_once(shared_folder, monkeypatch):
+    rows = []
+    experts_class = transformers.models.mixtral.modeling_mixtral.MixtralExperts
+    forward = experts_class.forward
+    monkeypatch.setattr(
+        experts_class, "forward", lambda *args: rows.append(args[2].numel()) or forward(*args)
+    )
+    original, split = load_split(random_model(), shared_folder, "tp")
+    logits_of(split, text_of(0, length=7))
+    everyone = torch.tensor(sum(rows))
+    dist.all_reduce(everyone)
+    assert everyone == 7 * original.config.num_experts_per_tok * original.config.num_hidden_layers
+
+
+def test_one_ranks_long_batch_grows_the_dispatcher_between_forward_and_backward(shared_folder):
+    original, split = load_split(random_model(), shared_folder, "fsdp")
+    texts = [[text_of(rank), text_of(rank, length=300 if rank == 2 else 5)] for rank in range(4)]
+    (sum(loss_of(logits_of(original, text)) for both in texts for text in both) / 4).backward()
+    sum(loss_of(logits_of(split, text)) for text in texts[dist.get_rank()]).backward()
+    gradients = {name: whole(gradient) for name, gradient in gradients_of(split).items()}
+    for name, gradient in gradients_of(original).items():
+        assert_near(gradients[name], gradient, name)
+
+
+@torch.no_grad()
+def test_layers_share_one_dispatcher_which_follows_the_dtype(shared_folder, monkeypatch):
+    built = []
+    initialize = hmoe_torch.Dispatcher.__post_init__
+    monkeypatch.setattr(
+        hmoe_torch.Dispatcher, "__post_init__", lambda new: built.append(new) or initialize(new)
+    )
+    original, split = load_split(
+        random_model(num_experts_per_tok=EXPERTS), shared_folder, "tp_for_experts_alone"
+    )
+    assert_near(logits_of(split, text_of(0)), logits_of(original, text_of(0)))
+    got, wanted = (logits_of(model.half(), text_of(0)) for model in (split, copy.deepcopy(original)))
+    assert_near(got, wanted, tolerance=2e-2)
+    assert [(each.dtype, each.why_no_windows) for each in built] == [(torch.float16, "")]
+
+
+def test_a_name_of_ones_own_takes_options(shared_folder):
+    exchange = hmoe_torch.Exchange(algorithm="rail", nodes=(0, 0, 1, 1))
+    hmoe_torch.register_ep_implementation("two_nodes", exchange=exchange, row_alignment=4, max_tokens=14)
+    original, split = load_split(random_model(), shared_folder, "tp_and_fsdp", "two_nodes")
+    check_training_step(original, split, "tp_and_fsdp")
+    with pytest.raises(ValueError, match="max_tokens is 14"):
+        logits_of(split, text_of(0, length=40))
+
+
+def test_generation_with_unequal_lengths(shared_folder):
+    original, split = load_split(random_model(), shared_folder, "fsdp")
+    text, options = text_of(dist.get_rank()), {"max_new_tokens": 2 + dist.get_rank(), "do_sample": False}
+    assert torch.equal(split.generate(text, synced_gpus=True, **options), original.generate(text, **options))

@@ -1,0 +1,207 @@
+"""Training under PyTorch's data-parallel tools follows the whole model on one rank."""
+
+import contextlib
+import copy
+import gc
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from comparisons import assert_near
+from model_pairs import PAIRS, layers_of, logits_of
+from small_models import loss_of, text_of
+from torch.distributed._composable import replicate
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import clip_grad_norm_, get_total_norm
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
+
+import hmoe_torch as hmoe
+
+pytestmark = pytest.mark.four_ranks
+
+RANKS = 4
+SMALL_NORM = 0.05  # below every gradient's norm here, so that clipping acts
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_dispatchers():
+    gc.collect()
+
+
+def ddp_ignoring_experts(model):
+    names = [name for name, _ in model.named_parameters() if ".experts." in name]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
+    return DistributedDataParallel(model)
+
+
+def fully_shard_each_layer(model, **options):
+    for layer in layers_of(model):
+        fully_shard(layer, **options)
+    return fully_shard(model, **options)
+
+
+WRAPPERS = {
+    "ddp": DistributedDataParallel,
+    "ddp_ignoring_experts": ddp_ignoring_experts,
+    "replicate": replicate,
+    "fully_shard": fully_shard,
+    "fully_shard_each_layer": fully_shard_each_layer,
+}
+
+
+def backward_on_all_texts(whole, step=0):
+    (sum(loss_of(logits_of(whole, text_of(rank, 5 + step))) for rank in range(RANKS)) / RANKS).backward()
+
+
+def backward_on_own_text(wrapped, step=0):
+    loss_of(logits_of(wrapped, text_of(dist.get_rank(), 5 + step))).backward()
+
+
+def check_same_weights(whole, split):
+    trained = hmoe.whole_state_dict(split)
+    for name, wanted in whole.state_dict().items():
+        assert_near(trained[name], wanted, name)
+
+
+def check_training(whole, split, wrapped, norm_type=2.0, foreach=None):
+    optimizers = [torch.optim.SGD(model.parameters(), lr=5, momentum=0.9) for model in (whole, wrapped)]
+    for step in range(2):
+        backward_on_all_texts(whole, step)
+        backward_on_own_text(wrapped, step)
+        wanted, norm = (
+            clip_grad_norm_(m.parameters(), SMALL_NORM, norm_type, foreach=foreach) for m in (whole, wrapped)
+        )
+        assert wanted > SMALL_NORM
+        assert_near(norm, wanted)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    check_same_weights(whole, split)
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("pair", PAIRS)
+def test_clipped_steps(pair, wrapper):
+    whole, split = PAIRS[pair]()
+    check_training(whole, split, WRAPPERS[wrapper](split))
+
+
+@pytest.mark.parametrize(("norm_type", "foreach"), [(1.0, None), (float("inf"), None), (2.0, True)])
+def test_other_norms(norm_type, foreach):
+    whole, split = PAIRS["moe_with_3_experts"]()
+    check_training(whole, split, DistributedDataParallel(split), norm_type, foreach)
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fully_shard"])
+@pytest.mark.parametrize("pair", ["moe_with_10_own_experts", "swapped"])
+def test_two_copies_of_the_experts_under_one_wrapper(pair, wrapper):
+    group, _ = dist.new_subgroups(2)
+    whole, split = PAIRS[pair](group=group)
+    check_training(whole, split, WRAPPERS[wrapper](split))
+
+
+def test_accumulation_and_a_penalty_on_the_weights():
+    whole, split = PAIRS["moe"]()
+    wrapped = DistributedDataParallel(split)
+    for step, context in enumerate([wrapped.no_sync(), contextlib.nullcontext()]):
+        backward_on_all_texts(whole, step)
+        with context:
+            backward_on_own_text(wrapped, step)
+    for model in (whole, split):
+        model.layers[0].experts.down.square().sum().mul(1e-3).backward()
+        torch.optim.SGD(model.parameters(), lr=1).step()
+    check_same_weights(whole, split)
+
+
+def test_gradients_summed_by_hand_are_not_scaled_but_have_the_whole_norm():
+    whole, split = PAIRS["moe"]()
+    unused = DistributedDataParallel(split)
+    sum(loss_of(logits_of(whole, text_of(rank, 5))) for rank in range(RANKS)).backward()
+    backward_on_own_text(unused.module)
+    for name, parameter in split.named_parameters():
+        if ".experts." not in name:
+            dist.all_reduce(parameter.grad)
+    assert_near(*(get_total_norm([p.grad for p in model.parameters()]) for model in (split, whole)))
+    own = whole.layers[0].experts.down.grad[split.layers[0].dispatcher.local_experts]
+    if dist.get_rank() == 1:  # so neither norm may communicate
+        gradient = split.layers[0].experts.down.grad
+        assert_near(gradient.norm(), own.norm())
+        assert_near(torch.linalg.vector_norm(gradient), own.norm())
+        assert type(copy.deepcopy(gradient)) is torch.Tensor
+
+
+def test_one_ranks_overflow_skips_the_step_on_all():
+    whole, split = PAIRS["moe"]()
+    optimizer, scaler = torch.optim.SGD(split.parameters(), lr=1), torch.amp.GradScaler("cpu")
+    scaler.scale(loss_of(logits_of(DistributedDataParallel(split), text_of(0)))).backward()
+    if dist.get_rank() == 2:
+        split.layers[0].experts.down.grad[0, 0, 0] = torch.inf
+    scaler.step(optimizer)
+    check_same_weights(whole, split)
+
+
+@pytest.mark.parametrize("pair", ["moe", "swapped"])
+def test_fully_shard_with_mixed_precision(pair):
+    whole, split = PAIRS[pair]()
+    fully_shard_each_layer(split, mp_policy=MixedPrecisionPolicy(param_dtype=torch.float16))
+    logits = logits_of(split, text_of(0))
+    loss_of(logits).backward()
+    assert_near(logits.float(), logits_of(whole, text_of(0)), tolerance=2e-2)
+
+
+CHECKPOINTS = {
+    "whole": {},
+    "reentrant": {"checkpoint_impl": CheckpointImpl.REENTRANT},
+    "products_kept": {
+        "context_fn": partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    },
+}
+
+
+@pytest.mark.parametrize("windows", [True, False])
+@pytest.mark.parametrize("checkpoint", CHECKPOINTS)
+@pytest.mark.parametrize("pair", ["moe_with_3_experts", "swapped"])
+def test_activation_checkpointing(pair, checkpoint, windows):
+    whole, split = PAIRS[pair](exchange=hmoe.Exchange(windows=windows))
+    for i, layer in enumerate(layers_of(split)):
+        if pair == "swapped":
+            layer.mlp = checkpoint_wrapper(layer.mlp, **CHECKPOINTS[checkpoint])
+        else:
+            split.layers[i] = checkpoint_wrapper(layer, **CHECKPOINTS[checkpoint])
+    check_training(whole, split, DistributedDataParallel(split))
+
+
+@pytest.mark.parametrize("pair", PAIRS)
+def test_a_deep_copy_trains_apart_from_its_original(pair):
+    whole, split = PAIRS[pair]()
+    untrained, twin = copy.deepcopy(whole), copy.deepcopy(split)
+    check_training(whole, twin, DistributedDataParallel(twin))
+    check_same_weights(untrained, split)
+
+
+@pytest.mark.parametrize("pair", ["moe", "moe_with_10_own_experts", "swapped"])
+@torch.no_grad()
+def test_a_cast_model_and_its_original_take_turns(pair):
+    whole, split = PAIRS[pair]()
+    half = copy.deepcopy(split).to(torch.float16)
+    for model, tolerance in [(half, 2e-2), (split, 1e-4)] * 2:
+        assert_near(logits_of(model, text_of(0)).float(), logits_of(whole, text_of(0)), tolerance=tolerance)
+
+
+def test_an_optimizer_that_shares_parameters_out_is_refused():
+    _, split = PAIRS["moe"]()
+    optimizer = ZeroRedundancyOptimizer(split.parameters(), torch.optim.SGD, lr=1)
+    with pytest.raises(ValueError, match="hmoe: ZeroRedundancyOptimizer .* an optimizer of their own"):
+        optimizer.step()
+
+
+def test_experts_that_fully_shard_has_split_are_refused():
+    whole, split = PAIRS["moe"]()
+    experts = torch.nn.Sequential(fully_shard(torch.nn.Linear(4, 4)))
+    layer = hmoe.MoE(split.layers[0].dispatcher, hmoe.MIXTRAL, whole.layers[0].router, experts)
+    with pytest.raises(ValueError, match="hmoe: fully_shard has split a rank's experts"):
+        layer(whole.embedding(text_of(0)))
