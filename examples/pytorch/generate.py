@@ -82,7 +82,7 @@ for name in ("hmoe", "all_to_all", "all_reduce"):
         error = (logits - expected).abs().max().item() if same else float("nan")
         print(f"| {name} | {figures} | {'yes' if same else 'NO'} | {error:.1e} |", flush=True)
         if name == "hmoe":
-            text = tokenizer.decode(logits.argmax(1))
+            text = tokenizer.decode(logits.argmax(1), clean_up_tokenization_spaces=False)
             right = error <= LOGITS_TOLERANCE and held * ranks == all_experts
 if dist.get_rank() == 0:
     print(f"\nWith hmoe: {text}")

@@ -1,6 +1,7 @@
 """Tests marked `four_ranks` run in one torchrun job, which the first of them starts."""
 
 import functools
+import gc
 import json
 import os
 import re
@@ -53,6 +54,18 @@ def shared_folder(request):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def no_groups_left_behind():
+    """Each Gloo group has threads that poll, and transformers makes several for every model."""
+    before = set(dist.distributed_c10d._world.pg_map)
+    yield
+    if REPORTS:
+        dist.barrier()
+        for group in set(dist.distributed_c10d._world.pg_map) - before:
+            dist.destroy_process_group(group)
+        gc.collect()  # nor may an earlier test's dispatcher seem to fit a later one's experts
+
+
 @functools.cache
 def run_marked_tests(session):
     """Returns the job, and each rank's report of each test that it finished."""
@@ -81,6 +94,10 @@ def pytest_pyfunc_call(pyfuncitem):
 def pytest_sessionstart():
     if REPORTS:
         dist.init_process_group("gloo", timeout=timedelta(seconds=GROUP_SECONDS))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that a collection need not walk PyTorch and transformers
 
 
 def pytest_runtest_logreport(report):

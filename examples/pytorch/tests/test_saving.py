@@ -31,11 +31,6 @@ every_pair = pytest.mark.parametrize("pair", PAIRS)
 even_and_uneven = pytest.mark.parametrize("pair", ["swapped", "moe_with_10_own_experts"])
 
 
-@pytest.fixture(autouse=True)
-def no_earlier_dispatchers():
-    gc.collect()
-
-
 def through_a_file(state, saved_by=None):
     file = io.BytesIO()
     torch.save(state, file)

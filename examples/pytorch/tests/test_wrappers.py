@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 from functools import partial
 
 import pytest
@@ -25,11 +24,6 @@ pytestmark = pytest.mark.four_ranks
 
 RANKS = 4
 SMALL_NORM = 0.05  # below every gradient's norm here, so that clipping acts
-
-
-@pytest.fixture(autouse=True)
-def no_earlier_dispatchers():
-    gc.collect()
 
 
 def ddp_ignoring_experts(model):

@@ -33,7 +33,7 @@ def group_of(ranks: Sequence[int], backend: str | None = None) -> dist.ProcessGr
     """Collective over these ranks alone, the first time."""
     groups = _made.setdefault(dist.group.WORLD, {})
     key = (tuple(ranks), backend)
-    if key not in groups:
+    if groups.get(key) not in dist.distributed_c10d._world.pg_map:  # not yet made, or destroyed since
         if list(ranks) != sorted(ranks):
             raise ValueError(f"hmoe: the group's ranks are {list(ranks)}; they must be in rising order.")
         groups[key] = dist.new_group(list(ranks), backend=backend, use_local_synchronization=True)

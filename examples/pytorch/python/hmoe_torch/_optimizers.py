@@ -33,7 +33,7 @@ def expert_parameters(optimizer: Optimizer) -> Iterator[tuple[int, Tensor, HeldE
                 yield number, parameter, held
 
 
-def _before_step(optimizer: Optimizer, *_: object) -> None:
+def _before_step(optimizer: Optimizer, *arguments: object) -> None:
     for dispatcher in live_dispatchers:
         dispatcher._check()
     experts = list(expert_parameters(optimizer))
