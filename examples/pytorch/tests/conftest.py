@@ -55,15 +55,9 @@ def shared_folder(request):
 
 
 @pytest.fixture(autouse=True)
-def no_groups_left_behind():
-    """Each Gloo group has threads that poll, and transformers makes several for every model."""
-    before = set(dist.distributed_c10d._world.pg_map)
-    yield
-    if REPORTS:
-        dist.barrier()
-        for group in set(dist.distributed_c10d._world.pg_map) - before:
-            dist.destroy_process_group(group)
-        gc.collect()  # nor may an earlier test's dispatcher seem to fit a later one's experts
+def no_earlier_dispatchers():
+    """One could seem to fit this test's experts."""
+    gc.collect()
 
 
 @functools.cache

@@ -235,6 +235,8 @@ def random_model(kind="mixtral", seed=0, **changes):
                 and any(w in name for w in ("gate", "router", "expert"))
             ):
                 tensor.normal_(std=0.1)
+            if name.endswith(("experts.gate_up_proj", "experts.down_proj", "mlp.gate.weight")):
+                tensor.normal_(std=SMALL["initializer_range"])  # which one type leaves uninitialised
             if name.endswith("tid2eid"):  # DeepSeek-V4's table from tokens to experts
                 tensor.random_(EXPERTS)
     return model.eval()
@@ -247,7 +249,7 @@ def text_of(batch, length=None):
 
 
 def logits_of(model, text):
-    if model.config.model_type == "qwen3_omni_moe_talker_text":  # it has no embedding for text
+    if type(model).__name__ == "Qwen3OmniMoeTalkerModel":  # it has no embedding for text
         width = model.config.hidden_size
         return model(inputs_embeds=(text[..., None] * torch.arange(width)).sin(), use_cache=False)[0]
     output = model(input_ids=text, use_cache=False)

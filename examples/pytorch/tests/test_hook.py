@@ -1,12 +1,14 @@
 """`ep_implementation="hmoe"` on 4 ranks gives what the whole model gives on one."""
 
 import copy
+import functools
 
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
 from comparisons import assert_near, assert_same_state, gradients_of, save_on_rank_0, whole
+from safetensors.torch import load_file
 from small_models import EXPERTS, TESTED_TYPES, logits_of, loss_of, random_model, text_of
 from transformers.distributed import DistributedConfig
 
@@ -22,7 +24,7 @@ LAYOUTS = {
     "tp_and_fsdp": {"tp_size": 2, "fsdp_size": 2, "ep_size": 4},
     "tp_and_fsdp_with_two_copies": {"tp_size": 2, "fsdp_size": 2, "ep_size": 2},
 }
-# With fsdp_size, transformers 5.27 fails on these with its own "all_to_all" too. docs/transformers.md says how.
+# With fsdp_size, transformers 5.27 fails on these with its own "all_to_all" too.
 NOT_WITH_FSDP = {
     "bailing_hybrid",
     "diffusion_gemma_text",
@@ -31,7 +33,21 @@ NOT_WITH_FSDP = {
     "glm5_next_text",
     "inkling2_loop_text",
     "kimi_linear",
+    "lara_mini",
+    "param2moe",
+    "sarvam_moe",
 }
+# Once loaded and saved again, these do not load in transformers 5.27, even without hmoe.
+NOT_LOADED_TWICE = {"param2moe", "sarvam_moe"}
+
+
+make_mesh_once = functools.cache(dist.init_device_mesh)
+
+
+@pytest.fixture(autouse=True)
+def meshes_made_once(monkeypatch):
+    """Each model would otherwise add Gloo groups, whose idle threads slow the job."""
+    monkeypatch.setattr(dist, "init_device_mesh", make_mesh_once)
 
 
 def load_split(original, folder, layout, name="hmoe"):
@@ -68,7 +84,11 @@ def check_training_step(original, split, layout, text_of=text_of):
 
 def check_saving(original, split, folder):
     split.save_pretrained(folder)
-    assert_same_state(type(original).from_pretrained(folder).state_dict(), original.state_dict())
+    if original.config.model_type in NOT_LOADED_TWICE:
+        save_on_rank_0(original, folder / "whole")
+        assert_same_state(*(load_file(each / "model.safetensors") for each in (folder, folder / "whole")))
+    else:
+        assert_same_state(type(original).from_pretrained(folder).state_dict(), original.state_dict())
 
 
 def experts_of(model):
@@ -96,6 +116,11 @@ def test_one_token_leaves_ranks_with_no_rows(layout, shared_folder):
     original, split = load_split(random_model(), shared_folder, layout)
     # All batches are one and the same token, whose two choices cannot reach all four ranks.
     check_training_step(original, split, layout, lambda _: text_of(0, length=1))
+
+
+def test_a_norm_inside_the_experts_with_ranks_that_get_no_rows(shared_folder):
+    original, split = load_split(random_model("muse_spark_text"), shared_folder, "tp_for_experts_alone")
+    check_training_step(original, split, "tp_for_experts_alone", lambda _: text_of(0, length=1))
 
 
 def test_a_shared_batch_is_computed_once(shared_folder, monkeypatch):

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from comparisons import assert_near, assert_same_state, gradients_of, save_on_rank_0
 from small_models import TESTED_TYPES, logits_of, loss_of, random_model, text_of
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import hmoe_torch
@@ -35,7 +36,7 @@ def check_gradients_summed_by_hand(original, ours, dispatcher, run=logits_of, lo
     gradients, wanted = gradients_of(ours), gradients_of(original)
     assert gradients.keys() == wanted.keys()
     split = {name for name, gradient in gradients.items() if gradient.shape != wanted[name].shape}
-    for name in [name for name in wanted if name not in split]:
+    for name in [name for name in wanted if ".experts." not in name and name not in split]:
         dist.all_reduce(gradients[name])
     assert any(wanted[name].any() for name in split)
     for name, gradient in wanted.items():
@@ -75,6 +76,18 @@ def test_experts_that_do_not_divide_with_the_routers_loss(experts, options):
         return model(text, labels=text, output_router_logits=True).loss
 
     assert_near(*check_gradients_summed_by_hand(original, ours, dispatcher, loss, lambda value: value))
+
+
+@on_four_ranks
+@pytest.mark.parametrize("wrap", [DistributedDataParallel, fully_shard])
+def test_a_norm_that_all_experts_use_gets_the_whole_gradient(wrap):
+    original = random_model("muse_spark_text")
+    ours, _ = swapped_copy(original)
+    texts = [text_of(rank % 2, length=1) for rank in range(dist.get_world_size())]
+    (sum(loss_of(logits_of(original, text)) for text in texts) / len(texts)).backward()
+    loss_of(logits_of(wrapped := wrap(ours), texts[dist.get_rank()])).backward()
+    assert_near(*(m.layers[0].mlp.experts.post_expert_norm.weight.grad for m in (ours, original)))
+    assert_near(*(torch.nn.utils.clip_grad_norm_(m.parameters(), 1) for m in (wrapped, original)))
 
 
 @on_four_ranks

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ._backward import depending_on
 from ._dispatch import Plan, combine, dispatch, dispatch_to_inbox
 from ._dispatcher import Dispatcher
-from ._held import depending_on, held_by
+from ._held import held_by
 from ._tags import LayerTag
 
 ExpertsForward = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -31,11 +32,23 @@ class ExpertsCall:
             return combine(plan, self._run(rows, plan))
         return combine(plan, held.run(lambda scaled: self._run(scaled, plan), rows))
 
+    def _run_on_nothing(self, rows: Tensor) -> Tensor:
+        output = torch.zeros_like(rows)
+        if not torch.is_grad_enabled():
+            return output
+        if held_by(self._experts) is None and any(
+            "." in name for name, _ in self._experts.named_parameters()
+        ):
+            # transformers may sum a submodule's gradient over the ranks, in a hook that only a call sets off.
+            zeros = rows[:0].sum(0, keepdim=True)
+            ids = zeros.new_zeros(1, 1, dtype=torch.int64)
+            output = output + self._forward(zeros, ids, zeros.new_ones(1, 1))[:0].sum().to(rows.dtype)
+        return depending_on(output, rows, self._experts)
+
     def _run(self, rows: Tensor, plan: Plan) -> Tensor:
         used = plan.host_offsets[-1]  # with fixed sizes, later rows hold no data
         if used == 0:
-            output = torch.zeros_like(rows)
-            return depending_on(output, rows, self._experts) if torch.is_grad_enabled() else output
+            return self._run_on_nothing(rows)
         # Each row is a token with one choice, whose weight combine applies.
         ids = torch.repeat_interleave(plan.offsets.diff().long(), output_size=used).unsqueeze(1)
         output = self._forward(rows if used == len(rows) else rows[:used], ids, rows.new_ones(used, 1))

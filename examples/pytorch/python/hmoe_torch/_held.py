@@ -5,20 +5,20 @@ The parameters stay plain tensors, so optimizers and kernels take them as they a
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.autograd import Variable
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from . import _averaging as averaging
 from ._averaging import NO_AVERAGING, Averaging
+from ._backward import ScaleGradient, depending_on, summing_gradients
 from ._dispatcher import Dispatcher, live_dispatchers
 from ._gradients import ExpertGradient, mark
 from ._place import hidden_from_modes
@@ -30,10 +30,10 @@ live_held: weakref.WeakSet["HeldExperts"] = weakref.WeakSet()
 
 
 class HeldExperts:
-    """With `replicated_buffers`, a buffer is the rank's own only if it has a row per expert."""
+    """`common` names the module's tensors that all experts use, and which are the same on every rank."""
 
-    def __init__(self, module: nn.Module, replicated_buffers: bool = False) -> None:
-        self.__setstate__({"module": module, "dispatcher": None, "replicated_buffers": replicated_buffers})
+    def __init__(self, module: nn.Module, common: Sequence[str] = ()) -> None:
+        self.__setstate__({"module": module, "dispatcher": None, "common": common})
         module.__dict__[_ATTRIBUTE] = self
         module.register_state_dict_post_hook(_label_state)
         module.register_load_state_dict_pre_hook(_take_own_state)
@@ -41,16 +41,12 @@ class HeldExperts:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is under no wrapper until it is wrapped."""
-        return {
-            "module": self.module,
-            "dispatcher": self.dispatcher,
-            "replicated_buffers": self.replicated_buffers,
-        }
+        return {"module": self.module, "dispatcher": self.dispatcher, "common": self.common}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.module: nn.Module = state["module"]
         self.dispatcher: Dispatcher | None = state["dispatcher"]
-        self.replicated_buffers: bool = state["replicated_buffers"]
+        self.common: Sequence[str] = state["common"]
         self.under_ddp: weakref.WeakKeyDictionary[nn.Module, Averaging] = weakref.WeakKeyDictionary()
         self._wrapped_modules: list[weakref.ref[nn.Module]] = []
         self._fsdp_state: Any = None
@@ -91,11 +87,16 @@ class HeldExperts:
         """Those that differ from rank to rank, by name."""
         if self.group is None:
             return {}
-        count = self._experts().length
-        buffers = self.module.named_buffers(remove_duplicate=False)
-        own = dict(self.module.named_parameters(remove_duplicate=False))
-        own |= {name: b for name, b in buffers if not self.replicated_buffers or b.shape[:1] == (count,)}
-        return {name: tensor for name, tensor in own.items() if not isinstance(tensor, DTensor)}
+        named = (
+            *self.module.named_parameters(remove_duplicate=False),
+            *self.module.named_buffers(remove_duplicate=False),
+        )
+        return {
+            name: each for name, each in named if name not in self.common and not isinstance(each, DTensor)
+        }
+
+    def parameters(self) -> list[nn.Parameter]:
+        return [tensor for tensor in self.tensors().values() if isinstance(tensor, nn.Parameter)]
 
     def _experts(self) -> Part:
         assert self.dispatcher is not None
@@ -106,7 +107,7 @@ class HeldExperts:
         """Rows of experts are part of a tensor with all rows. Anything else gets a dimension for the rank."""
         experts, group = self._experts(), self.group
         assert group is not None
-        if all(each.shape[:1] == (experts.length,) for each in (tensor, *self.module.parameters())):
+        if all(each.shape[:1] == (experts.length,) for each in (tensor, *self.parameters())):
             return experts, torch.Size([experts.total, *tensor.shape[1:]])
         return Part(group.rank(), 1, group.size()), torch.Size([group.size(), *tensor.shape])
 
@@ -126,14 +127,16 @@ class HeldExperts:
         wrapper = self._averaging()
         training = torch.is_grad_enabled()
         if training and wrapper.scale != 1:
-            rows = _ScaleGradient.apply(rows, 1 / wrapper.scale, None)
-        with torch.autocast(rows.device.type, wrapper.dtype) if wrapper.dtype else contextlib.nullcontext():
+            rows = ScaleGradient.apply(rows, 1 / wrapper.scale, None)
+        cast = torch.autocast(rows.device.type, wrapper.dtype) if wrapper.dtype else contextlib.nullcontext()
+        if not training or (group := self.group) is None:
+            with cast:
+                return experts(rows)
+        with cast, summing_gradients(self.module, self.common, group):
             output = experts(rows)
-        if not training or self.group is None:
-            return output
-        if len(rows) == 0 or not output.requires_grad:
-            output = depending_on(output, rows, self.module)
-        return _ScaleGradient.apply(output, wrapper.scale, partial(self._finish_gradients, wrapper.replicas))
+            if len(rows) == 0 or not output.requires_grad:
+                output = depending_on(output, rows, self.module)
+        return ScaleGradient.apply(output, wrapper.scale, partial(self._finish_gradients, wrapper.replicas))
 
     @torch.compiler.disable
     def _averaging(self) -> Averaging:
@@ -176,39 +179,19 @@ class HeldExperts:
 
     def _finish_gradients(self, replicas: dist.ProcessGroup | None) -> None:
         """After the backward pass, so that replicas take the parameters in one order whichever got rows."""
-        for parameter in self.module.parameters():
+        for name, parameter in self.module.named_parameters():
             if not parameter.requires_grad or isinstance(parameter, DTensor):
                 continue
             if replicas is not None:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
                 dist.all_reduce(parameter.grad.div_(replicas.size()), group=replicas)
-            if parameter.grad is not None and not isinstance(parameter.grad, ExpertGradient):
+            if (
+                name not in self.common
+                and parameter.grad is not None
+                and not isinstance(parameter.grad, ExpertGradient)
+            ):
                 parameter.grad = mark(parameter.grad, self.group)
-
-
-class _ScaleGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, scale: float, afterwards: Callable[[], None] | None) -> Tensor:
-        ctx.scale, ctx.afterwards = scale, afterwards
-        return rows.detach()  # unlike a view, it may be changed in place
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        if ctx.afterwards is not None:
-            Variable._execution_engine.queue_callback(ctx.afterwards)
-        return gradient if ctx.scale == 1 else gradient * ctx.scale, None, None
-
-
-def depending_on(output: Tensor, rows: Tensor, experts: nn.Module) -> Tensor:
-    """Keeps a rank whose experts did not run in the backward pass's collective calls, with zero gradients."""
-    inputs = [
-        each.to_local() if isinstance(each, DTensor) else each for each in (rows, *experts.parameters())
-    ]
-    for tensor in inputs:
-        if tensor.requires_grad:
-            output = output + tensor.flatten()[:0].sum().to(output.dtype)
-    return output
 
 
 def held_by(module: nn.Module) -> HeldExperts | None:

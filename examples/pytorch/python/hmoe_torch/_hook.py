@@ -62,16 +62,15 @@ class _ModelState:
         return self._batch_sharers.get(device)
 
 
-_models = WeakIdKeyDictionary()  # transformers gives all layers of a model the same mesh object
-
-
 def _implementation(base: Any, options: dict[str, Any]) -> type:
+    models = WeakIdKeyDictionary()  # transformers gives all layers of a model the same mesh object
+
     class HmoeEP(base):
         def __init__(self, experts: nn.Module, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> None:
             super().__init__(experts, ep_mesh, tp_mesh)
-            if ep_mesh not in _models:
-                _models[ep_mesh] = _ModelState(ep_mesh, tp_mesh, options)
-            self._model = _models[ep_mesh]
+            if ep_mesh not in models:
+                models[ep_mesh] = _ModelState(ep_mesh, tp_mesh, options)
+            self._model = models[ep_mesh]
             self._model.layers += 1
             self._tag = self._model.layers
             self._experts = experts

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ._backward import depending_on
 from ._dispatch import Plan, combine, dispatch
 from ._dispatcher import Dispatcher
 from ._float32 import Conversion, sparing
-from ._held import HeldExperts, depending_on, held_by, held_within
+from ._held import HeldExperts, held_by, held_within
 from ._routing import Gate, route
 from ._tags import LayerTag
 

@@ -24,12 +24,12 @@ def install() -> None:
 
 def expert_parameters(optimizer: Optimizer) -> Iterator[tuple[int, Tensor, HeldExperts]]:
     """Each with its number in the optimizer's `state_dict`."""
-    owners = {
-        id(p): held for held in live_held for p in held.module.parameters() if not isinstance(p, DTensor)
-    }
+    owners = {id(parameter): held for held in live_held for parameter in held.module.parameters()}
     if owners:
         for number, parameter in enumerate(p for group in optimizer.param_groups for p in group["params"]):
-            if (held := owners.get(id(parameter))) is not None and held.group is not None:
+            if (held := owners.get(id(parameter))) is not None and id(parameter) in map(
+                id, held.parameters()
+            ):
                 yield number, parameter, held
 
 
@@ -79,4 +79,4 @@ def _label_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
 def _is_own(held: HeldExperts, value: object) -> bool:
     """Not a step count, and not what was loaded since the last step."""
     plain = isinstance(value, Tensor) and not isinstance(value, DTensor) and value.dim() > 0
-    return plain and any(value.shape[:1] == p.shape[:1] for p in held.module.parameters())  # type: ignore[attr-defined]
+    return plain and any(value.shape[:1] == p.shape[:1] for p in held.parameters())  # type: ignore[attr-defined]

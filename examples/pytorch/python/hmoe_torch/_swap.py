@@ -70,11 +70,16 @@ def _check_splittable(name: str, experts: nn.Module) -> None:
     if held_by(experts) is not None or any(isinstance(p, DTensor) for p in experts.parameters()):
         raise ValueError(f"hmoe: {name} is already split over ranks. Swap once, and before fully_shard.")
     for key, parameter in experts.named_parameters():
-        if parameter.shape[:1] != (experts.num_experts,):
+        if not _has_a_row_per_expert(experts, key, parameter) and parameter.dim() > 1:
             raise ValueError(
                 f"hmoe: {name}.{key} has the shape {list(parameter.shape)}, not a row for each of the "
                 f"{experts.num_experts} experts, so it cannot be split."
             )
+
+
+def _has_a_row_per_expert(experts: nn.Module, name: str, tensor: Tensor) -> bool:
+    """A submodule's vector, such as a norm's weight, serves all experts, however long it is."""
+    return tensor.shape[:1] == (experts.num_experts,) and (tensor.dim() > 1 or "." not in name)
 
 
 def _dispatcher_for(experts: nn.Module, max_tokens: int | None, options: dict[str, Any]) -> Dispatcher:
@@ -94,11 +99,14 @@ def _dispatcher_for(experts: nn.Module, max_tokens: int | None, options: dict[st
 
 def _split(experts: nn.Module, dispatcher: Dispatcher) -> None:
     own = dispatcher.local_experts
-    for tensor in (*experts.parameters(), *experts.buffers()):
-        if tensor.shape[:1] == (experts.num_experts,):
+    common = []
+    for name, tensor in (*experts.named_parameters(), *experts.named_buffers()):
+        if _has_a_row_per_expert(experts, name, tensor):
             _keep_rows(tensor, own)
+        else:
+            common.append(name)
     experts.num_experts = len(own)
-    HeldExperts(experts, replicated_buffers=True).bind(dispatcher)
+    HeldExperts(experts, common).bind(dispatcher)
     experts.forward = ExpertsCall(experts, experts.forward, dispatcher, dispatcher._new_tag())
 
 
