@@ -14,6 +14,8 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
+from hmoe_torch._dispatcher import live_dispatchers
+
 RANKS = 4
 JOB_SECONDS = 1800  # several times what all model types need on two busy cores
 GROUP_SECONDS = 120  # so that a collective call which one rank missed fails its test, and does not hang
@@ -56,8 +58,9 @@ def shared_folder(request):
 
 @pytest.fixture(autouse=True)
 def no_earlier_dispatchers():
-    """One could seem to fit this test's experts."""
+    """One that an earlier test's traceback holds could seem to fit this test's experts."""
     gc.collect()
+    live_dispatchers.clear()
 
 
 @functools.cache

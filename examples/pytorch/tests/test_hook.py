@@ -163,6 +163,15 @@ def test_layers_share_one_dispatcher_which_follows_the_dtype(shared_folder, monk
     assert [(each.dtype, each.why_no_windows) for each in built] == [(torch.float16, "")]
 
 
+@torch.no_grad()
+def test_a_deep_copy_has_its_own_experts(shared_folder):
+    original, split = load_split(random_model(), shared_folder, "tp_for_experts_alone")
+    twin = copy.deepcopy(copy.deepcopy(split))
+    for experts in experts_of(split):
+        experts.down_proj.zero_()
+    assert_near(logits_of(twin, text_of(0)), logits_of(original, text_of(0)))
+
+
 def test_a_name_of_ones_own_takes_options(shared_folder):
     exchange = hmoe_torch.Exchange(algorithm="rail", nodes=(0, 0, 1, 1))
     hmoe_torch.register_ep_implementation("two_nodes", exchange=exchange, row_alignment=4, max_tokens=14)

@@ -103,6 +103,16 @@ def test_ranks_whose_layers_have_different_dtypes_all_raise():
         (model.bfloat16() if dist.get_rank() == 1 else model)(torch.tensor([[1]]))
 
 
+def test_a_dispatcher_from_before_the_process_group_stays_alone_as_it_grows(monkeypatch):
+    with monkeypatch.context() as before_the_group:
+        before_the_group.setattr(type(dist.distributed_c10d._world), "default_pg", None)
+        dispatcher = hmoe.Dispatcher(experts=4, top_k=1, hidden=8)
+        with pytest.raises(ValueError, match="hmoe: .* no process group yet"):
+            PAIRS["swapped"]()
+    plan = dispatcher.plan(torch.arange(400)[:, None] % 4, torch.ones(400, 1))
+    assert plan.host_counts == [100] * 4
+
+
 def test_a_group_that_cannot_carry_host_memory_gets_one_that_can():
     dispatcher = hmoe.Dispatcher(experts=4, top_k=1, hidden=8, group=dist.new_group(backend="cuda:gloo"))
     assert dispatcher.plan(torch.full((100, 1), dist.get_rank()), torch.ones(100, 1)).host_counts == [100]

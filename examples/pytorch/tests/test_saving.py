@@ -165,6 +165,17 @@ def test_pytorchs_own_shards_load_only_on_the_rank_that_saved_them():
             split.load_state_dict(state, strict=False)
 
 
+def test_experts_outside_a_layer_find_their_dispatcher_or_ask_for_it():
+    alike = [PAIRS["swiglu_alone"]() for _ in range(3)]
+    for whole, split in alike:
+        assert_same_state(hmoe.whole_state_dict(split), whole.state_dict())
+    other = hmoe.Dispatcher(experts=4, top_k=1, hidden=HIDDEN, group=dist.new_subgroups(2)[0])
+    weights = torch.ones(2, 2, HIDDEN), torch.ones(2, HIDDEN, 1)
+    with pytest.raises(ValueError, match="hmoe: several dispatchers .* Give it dispatcher="):
+        hmoe.SwiGLUExperts(*weights).state_dict()
+    assert len(hmoe.SwiGLUExperts(*weights, dispatcher=other).state_dict()["down"]) == other.experts
+
+
 def test_what_needs_whole_tensors_names_the_remedy(shared_folder):
     whole, split = PAIRS["moe_with_3_experts"]()
     state = split.state_dict()

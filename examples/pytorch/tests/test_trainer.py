@@ -5,7 +5,7 @@ import safetensors.torch
 import torch
 import transformers
 from comparisons import assert_near, save_on_rank_0
-from model_pairs import PAIRS, logits_of, swapped
+from model_pairs import PAIRS, logits_of
 from small_models import random_model, text_of
 from transformers.distributed import DistributedConfig
 
@@ -16,8 +16,6 @@ pytestmark = pytest.mark.four_ranks
 STEPS, RATE, LARGEST_NORM = 3, 1e-2, 0.1
 EPSILON = 1e-4  # AdamW's usual one would turn rounding noise in tiny gradients into whole steps
 TEXTS = torch.cat([text_of(batch, length=9) for batch in range(4)])  # each step takes one on each rank
-# The Trainer resumes only models whose files have the names of their parameters.
-MODELS = {"moe": PAIRS["moe"], "swapped": swapped("gpt_oss")}
 
 
 def trainer_for(model, folder, **changes):
@@ -48,15 +46,18 @@ def train_whole(model):
         optimizer.zero_grad()
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["moe", "swapped"])
 def test_training_saving_and_resuming(name, shared_folder):
-    whole, split = MODELS[name]()
+    whole, split = PAIRS[name]()
     train_whole(whole)
     trainer_for(split, shared_folder, save_steps=2).train()
-    _, resumed = MODELS[name](seed=1)
+    _, resumed = PAIRS[name](seed=1)
     trainer_for(resumed, shared_folder / "resumed").train(str(shared_folder / "checkpoint-2"))
 
     saved = safetensors.torch.load_file(shared_folder / f"checkpoint-{STEPS}" / "model.safetensors")
+    if name == "swapped":
+        loaded = type(whole).from_pretrained(shared_folder / f"checkpoint-{STEPS}")
+        assert_near(logits_of(loaded, TEXTS), logits_of(whole, TEXTS))
     for state in (hmoe.whole_state_dict(split), hmoe.whole_state_dict(resumed), saved):
         for key, wanted in whole.state_dict().items():
             assert_near(state[key], wanted, key)

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from comparisons import assert_near
-from model_pairs import PAIRS, layers_of, logits_of
+from model_pairs import PAIRS, OwnExperts, layers_of, logits_of
 from small_models import loss_of, text_of
 from torch.distributed._composable import replicate
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
@@ -45,6 +45,15 @@ WRAPPERS = {
     "fully_shard": fully_shard,
     "fully_shard_each_layer": fully_shard_each_layer,
 }
+
+
+class NormedExperts(OwnExperts):
+    def __init__(self, gate_up, down):
+        super().__init__(gate_up, down)
+        self.scale = torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, rows, plan):
+        return super().forward(rows, plan) * self.scale
 
 
 def backward_on_all_texts(whole, step=0):
@@ -111,14 +120,54 @@ def test_accumulation_and_a_penalty_on_the_weights():
     check_same_weights(whole, split)
 
 
+def test_calls_around_a_wrapper_in_use_are_averaged_too():
+    whole, split = PAIRS["moe"]()
+    split.layers[0] = checkpoint_wrapper(split.layers[0], CheckpointImpl.NO_REENTRANT)
+    wrapped, text = DistributedDataParallel(split), text_of(dist.get_rank(), 5)
+    loss = sum(loss_of(logits_of(model, text)) for model in (split, wrapped, split)) / 3
+    with torch.no_grad():
+        split(text)
+    loss.backward()
+    backward_on_all_texts(whole)
+    for model in (whole, split):
+        torch.optim.SGD(model.parameters(), lr=5).step()
+    check_same_weights(whole, split)
+
+
+def test_a_norm_that_all_experts_use_must_be_named():
+    whole, split = PAIRS["moe"]()
+
+    def layer(**options):
+        experts = NormedExperts(*(p.detach().clone() for p in split.layers[0].experts.parameters()))
+        return hmoe.MoE(split.layers[0].dispatcher, hmoe.MIXTRAL, split.layers[0].router, experts, **options)
+
+    unnamed = layer()
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+        unnamed, ["experts.gate_up", "experts.down"]
+    )
+    with pytest.raises(ValueError, match=r"hmoe: .*experts.scale.*common=\.\.\."):
+        DistributedDataParallel(unnamed)
+
+    named, scale = layer(common=["scale"]), torch.ones((), requires_grad=True)
+    tokens = [whole.embedding(text_of(rank)).detach().requires_grad_() for rank in range(RANKS)]
+    (sum(loss_of(whole.layers[0](each) * scale) for each in tokens) / RANKS).backward()
+    wrapped = DistributedDataParallel(named)
+    loss_of(wrapped(tokens[dist.get_rank()])).backward()
+    assert_near(named.experts.scale.grad, scale.grad)
+    assert hmoe.whole_state_dict(named)["experts.scale"].shape == ()
+
+
 def test_gradients_summed_by_hand_are_not_scaled_but_have_the_whole_norm():
     whole, split = PAIRS["moe"]()
     unused = DistributedDataParallel(split)
     sum(loss_of(logits_of(whole, text_of(rank, 5))) for rank in range(RANKS)).backward()
     backward_on_own_text(unused.module)
-    for name, parameter in split.named_parameters():
-        if ".experts." not in name:
+    experts = set(hmoe.expert_parameters(split))
+    for parameter in split.parameters():
+        if parameter not in experts:
             dist.all_reduce(parameter.grad)
+    for parameter in (*split.parameters(), *whole.parameters()):
+        parameter.grad = parameter.grad / RANKS
     assert_near(*(get_total_norm([p.grad for p in model.parameters()]) for model in (split, whole)))
     own = whole.layers[0].experts.down.grad[split.layers[0].dispatcher.local_experts]
     if dist.get_rank() == 1:  # so neither norm may communicate

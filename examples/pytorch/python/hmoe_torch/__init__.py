@@ -5,6 +5,7 @@ from . import _optimizers, _transformers_saving, _wrappers
 from ._dispatch import Plan, combine, dispatch
 from ._dispatcher import Dispatcher
 from ._exchange import Communicator, Exchange, all_to_all
+from ._held import expert_parameters
 from ._hook import register_ep_implementation
 from ._layer import MoE, SwiGLUExperts
 from ._routing import DEEPSEEK_V3, MIXTRAL, QWEN3_MOE, Gate, route
@@ -27,6 +28,7 @@ __all__ = [
     "all_to_all",
     "combine",
     "dispatch",
+    "expert_parameters",
     "register_ep_implementation",
     "route",
     "swap_moe_blocks",

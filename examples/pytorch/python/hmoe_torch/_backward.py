@@ -13,7 +13,9 @@ from torch.distributed.tensor import DTensor
 
 class ScaleGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, scale: float, afterwards: Callable[[], None] | None) -> Tensor:
+    def forward(
+        ctx: Any, rows: Tensor, scale: Callable[[], float], afterwards: Callable[[], None] | None
+    ) -> Tensor:
         ctx.scale, ctx.afterwards = scale, afterwards
         return rows.detach()  # unlike a view, it may be changed in place
 
@@ -21,7 +23,8 @@ class ScaleGradient(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         if ctx.afterwards is not None:
             Variable._execution_engine.queue_callback(ctx.afterwards)
-        return gradient if ctx.scale == 1 else gradient * ctx.scale, None, None
+        scale = ctx.scale()
+        return gradient if scale == 1 else gradient * scale, None, None
 
 
 def depending_on(output: Tensor, rows: Tensor, experts: nn.Module) -> Tensor:

@@ -22,7 +22,8 @@ TOKEN_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # A rank that needs another dispatcher refuses its plan with this, which tells the others at no steady cost.
 _REBUILD = "the dispatcher must be rebuilt for these tokens."
 
-live_dispatchers: weakref.WeakSet["Dispatcher"] = weakref.WeakSet()
+# Used as a set that keeps the order of construction, which is the same on all ranks.
+live_dispatchers: weakref.WeakKeyDictionary["Dispatcher", None] = weakref.WeakKeyDictionary()
 
 
 class _Form(NamedTuple):
@@ -74,7 +75,7 @@ class Dispatcher:
         self._may_have_failed = False
         self._use(_Form(self.dtype, Place(self.device).device, self.top_k, self.hidden))
         self._local_experts: list[int] = self._native.local_experts()
-        live_dispatchers.add(self)
+        live_dispatchers[self] = None
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Dispatcher":
         return self

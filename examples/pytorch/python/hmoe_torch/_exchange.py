@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ._groups import resolve
 from ._peers import peers_of
 from ._place import Place
 
@@ -38,7 +39,7 @@ class Communicator:
         exchange: Exchange = Exchange(),  # noqa: B008 (it is frozen)
     ) -> None:
         self._place = Place(device)
-        peers = peers_of(group, self._place.device, exchange.timeout)
+        peers = peers_of(resolve(group), self._place.device, exchange.timeout)
         self.rank, self.size = peers.rank, peers.size
         self._native = self._place.make("Communicator", peers, exchange)
 

@@ -26,7 +26,12 @@ class ExpertsCall:
 
     @torch.compiler.disable
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        plan = self.dispatcher._plan(top_k_index, top_k_weights, self._tag.value, tokens=hidden_states)
+        try:
+            plan = self.dispatcher._plan(top_k_index, top_k_weights, self._tag.value, tokens=hidden_states)
+        except TimeoutError as failure:
+            raise TimeoutError(
+                f"{failure} Every rank must call the model equally often; in generate, pass synced_gpus=True."
+            ) from None
         rows = (dispatch if torch.is_grad_enabled() else dispatch_to_inbox)(plan, hidden_states)
         if (held := held_by(self._experts)) is None:
             return combine(plan, self._run(rows, plan))

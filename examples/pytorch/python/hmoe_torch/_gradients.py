@@ -42,6 +42,10 @@ class ExpertGradient(_Marked):
                 gradients, found_overflow, _ = args
                 for group in dict.fromkeys(each.group for each in gradients if isinstance(each, cls)):
                     dist.all_reduce(found_overflow, dist.ReduceOp.MAX, group=group)
+            # So that `p.grad = p.grad / n` is an expert's gradient still.
+            source = args[0] if args else None
+            if isinstance(source, cls) and type(result) is Tensor and result.shape == source.shape:
+                return mark(result, source.group)
             return result
 
 

@@ -6,7 +6,6 @@ The parameters stay plain tensors, so optimizers and kernels take them as they a
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -51,7 +50,7 @@ class HeldExperts:
         self._wrapped_modules: list[weakref.ref[nn.Module]] = []
         self._fsdp_state: Any = None
         self._under_fsdp: dict[float | None, Averaging] = {}  # by the gradients' divisor, which users may set
-        self._latest = NO_AVERAGING
+        self._called_ddp: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         live_held.add(self)
 
     def bind(self, dispatcher: Dispatcher) -> None:
@@ -114,7 +113,8 @@ class HeldExperts:
     def shard(self, tensor: Tensor) -> ExpertShard:
         """It shares the tensor's memory."""
         part, whole_shape = self._part_of(tensor)
-        local = tensor.detach() if tensor.dim() == len(whole_shape) else tensor.detach().unsqueeze(0)
+        local = tensor.detach().as_subclass(Tensor)
+        local = local if tensor.dim() == len(whole_shape) else local.unsqueeze(0)
         mesh = DeviceMesh.from_group(self.group, "cuda" if tensor.is_cuda else "cpu")
         return ExpertShard(local, mesh, part.first, part.total)
 
@@ -126,41 +126,40 @@ class HeldExperts:
         """`experts(rows)`, with the parameters' gradients in step with the wrapper's, if there is one."""
         wrapper = self._averaging()
         training = torch.is_grad_enabled()
-        if training and wrapper.scale != 1:
-            rows = ScaleGradient.apply(rows, 1 / wrapper.scale, None)
         cast = torch.autocast(rows.device.type, wrapper.dtype) if wrapper.dtype else contextlib.nullcontext()
         if not training or (group := self.group) is None:
             with cast:
                 return experts(rows)
+        # Both scales are looked up in the backward pass, since a wrapper's first call may be yet to come.
+        rows = ScaleGradient.apply(rows, lambda: 1 / self._averaging().scale, None)
         with cast, summing_gradients(self.module, self.common, group):
             output = experts(rows)
             if len(rows) == 0 or not output.requires_grad:
                 output = depending_on(output, rows, self.module)
-        return ScaleGradient.apply(output, wrapper.scale, partial(self._finish_gradients, wrapper.replicas))
+        return ScaleGradient.apply(output, lambda: self._averaging().scale, self._finish_gradients)
 
     @torch.compiler.disable
     def _averaging(self) -> Averaging:
-        # A checkpointed layer runs again during the backward pass, outside its wrapper's call.
-        if self.group is not None and torch._C._current_graph_task_id() == -1:
-            with hidden_from_modes():
-                self._latest = self._ddp_averaging() or self._fsdp_averaging() or NO_AVERAGING
-        return self._latest
+        if self.group is None:
+            return NO_AVERAGING
+        with hidden_from_modes():
+            return self._ddp_averaging() or self._fsdp_averaging() or NO_AVERAGING
 
     def _ddp_averaging(self) -> Averaging | None:
+        """A wrapper in use averages all gradients, those of calls that went around it too."""
         active = DistributedDataParallel._get_active_ddp_module()
+        if active is not None and active in self.under_ddp:
+            self._called_ddp.add(active)
+            return self.under_ddp[active]
+        if active is not None and self.parameters() and self.module in active.modules():
+            raise ValueError(
+                "hmoe: this DistributedDataParallel has not seen the experts split, and would mix them. "
+                "Swap the blocks, or copy the wrapper's module, first; and wrap the model afterwards."
+            )
         for ddp, found in self.under_ddp.items():
             # The composable `replicate` wraps a list of the parameters, which is never called.
-            if ddp is active or isinstance(ddp.module, nn.ParameterList):
+            if ddp in self._called_ddp or isinstance(ddp.module, nn.ParameterList):
                 return found
-        if (
-            active is not None
-            and self.module in active.modules()
-            and any(True for _ in self.module.parameters())
-        ):
-            raise ValueError(
-                "hmoe: DistributedDataParallel wrapped this model before its experts were split. "
-                "Swap or build the layers first, and wrap the model afterwards."
-            )
         return None
 
     def _fsdp_averaging(self) -> Averaging | None:
@@ -177,8 +176,9 @@ class HeldExperts:
             self._under_fsdp[divisor] = averaging.average_over(ranks, self.module, self.group, divisor, dtype)
         return self._under_fsdp[divisor]
 
-    def _finish_gradients(self, replicas: dist.ProcessGroup | None) -> None:
+    def _finish_gradients(self) -> None:
         """After the backward pass, so that replicas take the parameters in one order whichever got rows."""
+        replicas = self._averaging().replicas
         for name, parameter in self.module.named_parameters():
             if not parameter.requires_grad or isinstance(parameter, DTensor):
                 continue
@@ -200,6 +200,11 @@ def held_by(module: nn.Module) -> HeldExperts | None:
 
 def held_within(model: nn.Module) -> Iterator[HeldExperts]:
     return (held for module in model.modules() if (held := held_by(module)) is not None)
+
+
+def expert_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """Those whose gradients already cover every rank's tokens, and so must not be summed over the ranks."""
+    return [parameter for held in held_within(model) for parameter in held.module.parameters()]
 
 
 def _tensors_in(

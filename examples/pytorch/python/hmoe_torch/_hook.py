@@ -1,5 +1,7 @@
 """The expert-parallel implementation that transformers knows as "hmoe"."""
 
+import itertools
+import weakref
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
@@ -8,7 +10,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ._dispatcher import Dispatcher
 from ._exchange import Communicator, Exchange
@@ -30,7 +31,7 @@ class _ModelState:
         self._options = options
         self._dispatchers: dict[int, Dispatcher] = {}  # by the number of experts
         self._batch_sharers: dict[torch.device, Communicator] = {}
-        self.layers = 0
+        self.new_tag = itertools.count(1).__next__
 
     def dispatcher(self, experts: int, tokens: Tensor, ids: Tensor) -> Dispatcher:
         if experts not in self._dispatchers:
@@ -62,19 +63,27 @@ class _ModelState:
         return self._batch_sharers.get(device)
 
 
-def _implementation(base: Any, options: dict[str, Any]) -> type:
-    models = WeakIdKeyDictionary()  # transformers gives all layers of a model the same mesh object
+def _implementation(hook: ModuleType, name: str, options: dict[str, Any]) -> type:
+    # By the identity of the mesh, which transformers shares among a model's layers.
+    models: weakref.WeakValueDictionary[int, _ModelState] = weakref.WeakValueDictionary()
 
-    class HmoeEP(base):
+    class HmoeEP(hook.EPImplementation):  # type: ignore[name-defined]
         def __init__(self, experts: nn.Module, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> None:
             super().__init__(experts, ep_mesh, tp_mesh)
-            if ep_mesh not in models:
-                models[ep_mesh] = _ModelState(ep_mesh, tp_mesh, options)
-            self._model = models[ep_mesh]
-            self._model.layers += 1
-            self._tag = self._model.layers
+            self._model = models.setdefault(id(ep_mesh), _ModelState(ep_mesh, tp_mesh, options))
+            self._tag = self._model.new_tag()
             self._experts = experts
             self._call: ExpertsCall | None = None
+            experts._hmoe_hook = self  # which a deep copy meets before the `forward` that transformers sets
+
+        def __deepcopy__(self, memo: dict[int, Any]) -> "HmoeEP":
+            """That `forward` is a closure, through which a copy would go on using the original's experts."""
+            twin = memo[id(self._experts)]
+            style = hook.EpDispatchExpertsParallel()
+            twin.__dict__.update(num_experts=self.num_local_experts)
+            style.install_forward(twin, self.ep_mesh, tp_mesh=self.tp_mesh, ep_implementation=name)
+            memo[id(self._experts.forward)] = twin.__dict__["forward"]
+            return twin._hmoe_hook
 
         @torch.compiler.disable
         def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -101,6 +110,6 @@ def register_ep_implementation(name: str = "hmoe", **options: Any) -> None:
 
     def register(hook: ModuleType) -> None:
         if hasattr(hook, "EPImplementation"):  # older versions have no hook
-            hook.EPImplementationInterface.register(name, _implementation(hook.EPImplementation, options))
+            hook.EPImplementationInterface.register(name, _implementation(hook, name, options))
 
     after_import(_HOOK_MODULE, register)

@@ -1,6 +1,6 @@
 """An expert-parallel layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -79,9 +79,10 @@ def _run_held(experts: nn.Module, forward: Callable[..., Tensor], rows: Tensor, 
 class MoE(nn.Module):
     """Routes `[..., hidden]` tokens to experts on all ranks, and sums their answers. Collective.
 
-    `router(tokens)` gives the logits, and `experts(rows, plan)` runs `dispatcher.local_experts`: all of its
-    parameters and buffers count as this rank's own. Their gradients cover every rank's tokens; those of the
-    router and the shared expert cover this rank's alone. `bias` stays float32 when the layer is cast.
+    `router(tokens)` gives the logits, and `experts(rows, plan)` runs `dispatcher.local_experts`. Its
+    parameters and buffers count as this rank's own, but for those that `common` names, which every rank has.
+    The gradients of all of them cover every rank's tokens; those of the router and the shared expert cover
+    this rank's alone. `bias` stays float32 when the layer is cast.
     """
 
     bias: Tensor | None
@@ -95,21 +96,23 @@ class MoE(nn.Module):
         *,
         bias: Tensor | None = None,
         shared_expert: nn.Module | None = None,
+        common: Sequence[str] = (),
     ) -> None:
         super().__init__()
         self.dispatcher = dispatcher
         self.gate = gate
         self.router = router
+        self._common = tuple(common)
         self.experts = experts
         self.shared_expert = shared_expert
-        self.register_buffer("bias", None if bias is None else bias.float())
+        self.register_buffer("bias", bias)
         self._top_k = dispatcher.top_k
         self._tag = LayerTag(dispatcher._new_tag())
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "experts" and isinstance(value, nn.Module):
-            _hold(value, self.dispatcher)
+            _hold(value, self.dispatcher, self._common)
 
     def _apply(self, convert: Conversion, recurse: bool = True) -> "MoE":
         return super()._apply(sparing(convert, [self.bias]), recurse)
@@ -123,13 +126,17 @@ class MoE(nn.Module):
         return combine(plan, rows, shared).view(*states.shape[:-1], rows.shape[1])
 
 
-def _hold(experts: nn.Module, dispatcher: Dispatcher) -> None:
+def _hold(experts: nn.Module, dispatcher: Dispatcher, common: Sequence[str]) -> None:
     inner = list(held_within(experts))
     covered = {id(parameter) for held in inner for parameter in held.module.parameters()}
     if not inner or any(id(parameter) not in covered for parameter in experts.parameters()):
+        if unknown := set(common) - {
+            name for name, _ in (*experts.named_parameters(), *experts.named_buffers())
+        }:
+            raise ValueError(f"hmoe: common names {sorted(unknown)}, but the experts have no such tensor.")
         for held in inner:
             held.retire()
-        inner = [HeldExperts(experts)]
+        inner = [HeldExperts(experts, common)]
         # Not a closure, so that a deep copy calls the copy.
         experts.forward = partial(_run_held, experts, experts.forward)
     for held in inner:

@@ -22,7 +22,7 @@ def install() -> None:
     register_optimizer_step_pre_hook(_before_step)
 
 
-def expert_parameters(optimizer: Optimizer) -> Iterator[tuple[int, Tensor, HeldExperts]]:
+def split_parameters(optimizer: Optimizer) -> Iterator[tuple[int, Tensor, HeldExperts]]:
     """Each with its number in the optimizer's `state_dict`."""
     owners = {id(parameter): held for held in live_held for parameter in held.module.parameters()}
     if owners:
@@ -36,7 +36,7 @@ def expert_parameters(optimizer: Optimizer) -> Iterator[tuple[int, Tensor, HeldE
 def _before_step(optimizer: Optimizer, *arguments: object) -> None:
     for dispatcher in live_dispatchers:
         dispatcher._check()
-    experts = list(expert_parameters(optimizer))
+    experts = list(split_parameters(optimizer))
     if not experts:
         return
     for kind in type(optimizer).__mro__:
@@ -68,7 +68,7 @@ def _like(parameter: Tensor, state: Tensor) -> Tensor:
 
 
 def _label_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    for number, _, held in expert_parameters(optimizer):
+    for number, _, held in split_parameters(optimizer):
         if number in saved["state"]:
             saved["state"][number] = {
                 name: held.shard(value) if _is_own(held, value) else value

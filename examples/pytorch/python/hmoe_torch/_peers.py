@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ._groups import await_all_ranks, resolve, with_gloo
+from ._groups import await_all_ranks, with_gloo
 from ._place import hidden_from_modes
 from ._waiter import Finish, Waiter
 
@@ -58,6 +58,4 @@ class Peers:
 
 
 def peers_of(group: dist.ProcessGroup | None, device: torch.device, timeout: float) -> Peers | Alone:
-    """None means the default group or, if there is none, one rank."""
-    group = resolve(group)
     return Alone() if group is None else Peers(group, device, timeout)

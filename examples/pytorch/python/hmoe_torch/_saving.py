@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from ._dispatcher import TAGS, Dispatcher
 from ._held import held_within
-from ._optimizers import expert_parameters
+from ._optimizers import split_parameters
 
 _SAVING_TAG = TAGS - 1  # layers count up from 1
 
@@ -18,7 +18,7 @@ _SAVING_TAG = TAGS - 1  # layers count up from 1
 def split_dispatchers(source: nn.Module | Optimizer) -> list[Dispatcher]:
     """Those whose experts in `source` are on several ranks."""
     found = (
-        held_within(source) if isinstance(source, nn.Module) else (h for *_, h in expert_parameters(source))
+        held_within(source) if isinstance(source, nn.Module) else (h for *_, h in split_parameters(source))
     )
     return list(dict.fromkeys(held.dispatcher for held in found if held.group and held.dispatcher))
 
@@ -34,7 +34,7 @@ def whole_state_dict(source: nn.Module | Optimizer) -> dict[str, Any]:
 def gather(source: nn.Module | Optimizer, state: dict[str, Any], keep: bool) -> dict[str, Any]:
     """A rank that does not `keep` the result only takes part, and gets an empty dict."""
     for dispatcher in split_dispatchers(source):
-        _await_all_ranks(dispatcher)
+        _require_all_ranks(dispatcher)
 
     def whole(part: DTensor) -> torch.Tensor | None:
         tensor = part.full_tensor()
@@ -46,7 +46,7 @@ def gather(source: nn.Module | Optimizer, state: dict[str, Any], keep: bool) -> 
     return gathered if keep else {}
 
 
-def _await_all_ranks(dispatcher: Dispatcher) -> None:
+def _require_all_ranks(dispatcher: Dispatcher) -> None:
     """An empty plan has hmoe's deadline and tag, where PyTorch's gather would hang or take another's data."""
     nothing = torch.empty(0, dispatcher.top_k, device=dispatcher.device)
     try:

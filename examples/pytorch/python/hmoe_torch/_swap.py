@@ -1,17 +1,20 @@
 """Splits the experts of a transformers model that is already in memory. transformers is not imported."""
 
+import os
 import re
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from ._dispatcher import Dispatcher
 from ._experts_call import ExpertsCall
 from ._float32 import apply_sparing
-from ._held import HeldExperts, held_by
+from ._held import HeldExperts, held_by, held_within
+from ._shard import SAVE_WHOLE
 
 # Within a block: what version 1 of the state_dict called a tensor, and what transformers does.
 _VERSION_1_NAMES = {
@@ -28,6 +31,11 @@ def swap_moe_blocks(model: nn.Module, max_tokens: int | None = None, **options: 
     The model keeps its modules, parameter objects and names. `options` go to the `Dispatcher` that the layers
     share, which is returned. Without `max_tokens` it grows as needed.
     """
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise ValueError(
+            "hmoe: this job has several ranks but no process group yet, so each would keep all experts. "
+            "Call init_process_group, or make the TrainingArguments, before swap_moe_blocks."
+        )
     found = _find_experts(model)
     dispatchers: dict[int, Dispatcher] = {}
     for name, experts in found.items():
@@ -38,7 +46,7 @@ def swap_moe_blocks(model: nn.Module, max_tokens: int | None = None, **options: 
     for name, experts in found.items():
         _split(experts, dispatchers[experts.num_experts])
         block = model.get_submodule(name.rpartition(".")[0])
-        block.register_load_state_dict_pre_hook(_migrate_version_1)
+        block.register_load_state_dict_pre_hook(partial(_check_or_migrate, name.rpartition(".")[2]))
         _keep_biases_in_float32(block, experts)
     return next(iter(dispatchers.values()))
 
@@ -130,9 +138,20 @@ def _keep_biases_in_float32(block: nn.Module, experts: nn.Module) -> None:
             module._apply = partial(apply_sparing, module, names)
 
 
-def _migrate_version_1(block: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-    if prefix + "experts.gate_up" not in state:
+def _check_or_migrate(child: str, block: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    if prefix + "experts.gate_up" in state:
+        _migrate_version_1(state, prefix)
         return
+    for held in held_within(getattr(block, child)):
+        for name, own in held.tensors().items():
+            stored = state.get(key := f"{prefix}{child}.{name}")
+            if isinstance(stored, Tensor) and not isinstance(stored, DTensor) and stored.shape == own.shape:
+                raise ValueError(
+                    f"hmoe: {key} holds one rank's experts, and does not say which. Save with {SAVE_WHOLE}."
+                )
+
+
+def _migrate_version_1(state: dict[str, Any], prefix: str) -> None:
     for key in [key for key in state if key.startswith(prefix)]:
         name = key.removeprefix(prefix)
         module, dot, rest = name.partition(".")

@@ -4,6 +4,7 @@ Both write what rank 0 has, so the ranks gather first. A model with no split exp
 """
 
 import contextlib
+import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -17,6 +18,9 @@ from ._groups import with_gloo
 from ._imports import after_import
 from ._saving import gather, split_dispatchers
 from ._shard import ExpertShard
+
+# The Trainer resumes by parameter name, and only warns when a file has the publisher's names for the experts.
+_for_resuming = contextvars.ContextVar("for_resuming", default=False)
 
 
 def install() -> None:
@@ -43,6 +47,7 @@ def _extend_models(module: ModuleType) -> None:
 
 
 def _extend_trainer(module: ModuleType) -> None:
+    _extend(module.Trainer, "_save_checkpoint", _save_checkpoint)
     _extend(module.Trainer, "_save", _save_model)
     _extend(module.Trainer, "_save_optimizer_and_scheduler", _save_optimizer)
 
@@ -73,8 +78,18 @@ def _with_whole_state(
 
 
 def _save_pretrained(save: Callable[[], Any], call: inspect.BoundArguments) -> Any:
+    if _for_resuming.get():
+        call.arguments["save_original_format"] = False
     writes = not dist.is_initialized() or dist.get_rank() == 0  # as transformers has it
     return _with_whole_state(save, call, call.arguments["self"], writes)
+
+
+def _save_checkpoint(save: Callable[[], Any], call: inspect.BoundArguments) -> Any:
+    before = _for_resuming.set(bool(split_dispatchers(call.arguments["self"].model)))
+    try:
+        return save()
+    finally:
+        _for_resuming.reset(before)
 
 
 def _save_model(save: Callable[[], Any], call: inspect.BoundArguments) -> Any:

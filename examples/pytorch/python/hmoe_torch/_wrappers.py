@@ -30,6 +30,9 @@ def _keep_out_of(ddp: DistributedDataParallel, model: nn.Module) -> None:
     named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
     for held in _held_in(model):
         own = {id(tensor) for tensor in held.tensors().values()}
+        _require_all_or_none_ignored(
+            ddp, [n for n, p in named if id(p) in own and isinstance(p, nn.Parameter)]
+        )
         for name in (name for name, tensor in named if id(tensor) in own):
             ddp.parameters_to_ignore |= {name, f".{name}"}  # as its buckets name the root's own parameters
         held.under_ddp[ddp] = average_over(ranks_of(ddp.process_group), held.module, held.group)
@@ -40,6 +43,15 @@ def _keep_out_of(ddp: DistributedDataParallel, model: nn.Module) -> None:
             "Leave it out, and divide the loss by the number of ranks."
         )
     ddp._module_parameters = [p for p in ddp._module_parameters if id(p) not in ignored]
+
+
+def _require_all_or_none_ignored(ddp: DistributedDataParallel, names: list[str]) -> None:
+    left = [name for name in names if name not in ddp.parameters_to_ignore]
+    if 0 < len(left) < len(names):
+        raise ValueError(
+            f"hmoe: DistributedDataParallel ignores some of the experts' parameters, but not {left}. "
+            "If every rank has the same values in those, name them in MoE(..., common=...)."
+        )
 
 
 def _held_in(model: nn.Module) -> list[HeldExperts]:
