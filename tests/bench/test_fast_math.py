@@ -41,7 +41,9 @@ class FastMath(unittest.TestCase):
             source, program = Path(folder, "main.cpp"), Path(folder, "main")
             source.write_text(PROGRAM)
             command = [compiler, "-std=c++20", "-O2", "-Wfatal-errors", *flags.split(), f"-I{INCLUDE}"]
-            built = subprocess.run([*command, source, "-o", program], capture_output=True, text=True, check=False)
+            built = subprocess.run(
+                [*command, source, "-o", program], capture_output=True, text=True, check=False
+            )
             return built.stderr if built.returncode != 0 else subprocess.check_output([program], text=True)
 
     def test_gcc_is_refused(self):
