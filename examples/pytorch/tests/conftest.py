@@ -106,6 +106,7 @@ def pytest_runtest_logreport(report):
 
 
 def pytest_sessionfinish(exitstatus):
+    gc.unfreeze()
     if REPORTS and exitstatus == 0:
         dist.barrier()
         dist.destroy_process_group()
