@@ -249,7 +249,7 @@ def text_of(batch, length=None):
 
 
 def logits_of(model, text):
-    if type(model).__name__ == "Qwen3OmniMoeTalkerModel":  # it has no embedding for text
+    if type(model).__name__.endswith("Qwen3OmniMoeTalkerModel"):  # it has no embedding for text
         width = model.config.hidden_size
         return model(inputs_embeds=(text[..., None] * torch.arange(width)).sin(), use_cache=False)[0]
     output = model(input_ids=text, use_cache=False)
