@@ -5,7 +5,7 @@
 #include <type_traits>
 #include <vector>
 
-#include <hmoe/core/memory.hpp>
+#include <hmoe/detail/core/memory.hpp>
 
 namespace hmoe::bench {
 

@@ -5,7 +5,7 @@
 #include <iostream>
 
 #if HMOE_WITH_CUDA
-#include <hmoe/cuda/runtime.hpp>
+#include <hmoe/detail/cuda/runtime.hpp>
 #endif
 
 namespace hmoe::bench {
@@ -89,7 +89,7 @@ int launch_threads(const job_settings& settings, const rank_main& body) {
       context.barrier();
     } catch (const std::exception& trouble) {
       if (!announced.test_and_set()) status = announce(trouble);
-      world.notify(detail::notice{.from = {.rank = world.rank(), .why = detail::alarm::failure},
+      world.notify(detail::notice{.from = {.rank = world.rank(), .why = detail::stop_reason::failure},
                                   .awaited = {},
                                   .cause = trouble.what()}
                        .encode());

@@ -55,7 +55,7 @@ int end_with(const std::exception& trouble) {
 std::optional<error> first_difference(const invocation& mine, detail::time_span timeout) {
   mpi_transport world(MPI_COMM_WORLD, timeout);
   // Not a communicator, whose own options might be what the ranks disagree on.
-  detail::channel peers(detail::erase(world), timeout);
+  detail::checked_transport peers(detail::erase(world), timeout);
   const auto spelled = [](const json& value) {
     return value.dump(-1, ' ', false, json::error_handler_t::replace);
   };

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include <hmoe/exchange/schedule.hpp>
+#include <hmoe/detail/all_to_all/schedule.hpp>
 
 #include "doctor/facts.hpp"
 #include "doctor/finding.hpp"

@@ -12,7 +12,7 @@
 #include "doctor/facts_json.hpp"
 
 #if HMOE_WITH_CUDA
-#include <hmoe/cuda/runtime.hpp>
+#include <hmoe/detail/cuda/runtime.hpp>
 #endif
 
 namespace hmoe::doctor {
@@ -93,8 +93,9 @@ rank_facts examine_self(int position) {
 std::vector<rank_facts> gather_facts(const bench::rank_context& context) {
   const nlohmann::json mine = examine_self(context.real_nodes().local_index(context.rank()));
   // Not the context's gather, which may connect to every rank before the open-file limit has been judged.
-  detail::channel peers(std::visit([](auto* world) { return detail::erase(*world); }, context.transport()),
-                        detail::time_span(context.settings().timeout));
+  detail::checked_transport peers(
+      std::visit([](auto* world) { return detail::erase(*world); }, context.transport()),
+      detail::time_span(context.settings().timeout));
   peers.adopt(context.real_nodes(), 0, 0);
   std::vector<rank_facts> all;
   for (const std::string& facts :

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include <hmoe/exchange/rank_text.hpp>
+#include <hmoe/detail/comm/rank_text.hpp>
 
 namespace hmoe::doctor {
 

@@ -6,7 +6,7 @@
 #include <limits>
 #include <vector>
 
-#include <hmoe/exchange/link.hpp>
+#include <hmoe/detail/comm/rank_context.hpp>
 
 #include "common/buffer.hpp"
 #include "doctor/diagnosis.hpp"
@@ -77,7 +77,7 @@ class pair_probe {
       messages.send(peer, outgoing_.data(), bytes);
       messages.receive(peer, incoming_.data(), bytes);
       link_.exchange(link_.backend());
-      link_.settle(link_.backend());
+      link_.wait_for_stream(link_.backend());
       // The first may end at once, on a message that was already waiting.
       if (repeat > 0) best = std::min(best, watch.elapsed().count());
     }
@@ -142,7 +142,7 @@ class pair_probe {
   }
 
   Executor exec_;
-  detail::link<typename Executor::backend_type> link_;
+  detail::rank_context<typename Executor::backend_type> link_;
   std::set<int> peers_;
   bench::buffer<std::uint64_t> outgoing_;
   bench::buffer<std::uint64_t> incoming_;

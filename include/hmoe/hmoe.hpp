@@ -4,6 +4,9 @@
 #pragma once
 
 #include <hmoe/core/element.hpp>
+#include <hmoe/detail/host/block_copy.hpp>
+#include <hmoe/detail/host/rows.hpp>
+#include <hmoe/detail/host/sharing.hpp>
 #include <hmoe/dispatch/balance.hpp>
 #include <hmoe/dispatch/dispatcher.hpp>
 #include <hmoe/dispatch/pipeline.hpp>
@@ -11,11 +14,8 @@
 #include <hmoe/dispatch/traffic.hpp>
 #include <hmoe/exchange/communicator.hpp>
 #include <hmoe/exchange/layout.hpp>
-#include <hmoe/host/block_copy.hpp>
 #include <hmoe/host/executor.hpp>
 #include <hmoe/host/routing.hpp>
-#include <hmoe/host/rows.hpp>
 #include <hmoe/routing/routing.hpp>
-#include <hmoe/transport/shared_memory.hpp>
 #include <hmoe/transport/threads.hpp>
 #include <hmoe/version.hpp>

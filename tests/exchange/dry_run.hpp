@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include <hmoe/exchange/schedule.hpp>
+#include <hmoe/detail/all_to_all/schedule.hpp>
 
 namespace hmoe::test {
 

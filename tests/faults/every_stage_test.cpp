@@ -77,7 +77,7 @@ class every_call {
 
 struct stage_of_call {
   static constexpr int on_entry = -1;
-  static constexpr int in_first_wait = -2;  // it has posted its messages, or entered the meeting
+  static constexpr int in_first_wait = -2;  // it has posted its messages, or entered the barrier
 
   layer_case layer;
   int victim = 0;

@@ -44,7 +44,7 @@ TEST_F(Gpu, EachCallIsAnNvtxRange) {
 TEST_F(Gpu, AHostExecutorRefusesDeviceMemory) {
   const array<float> on_gpu_memory(make_executor(), 4);
   std::vector<float> host(4);
-  auto comm = make_communicator(host_executor(), detail::lone_transport::get());
+  auto comm = make_communicator(host_executor(), detail::single_rank_transport::get());
   EXPECT_TRUE(refuses({"send is not host memory", "cuda_executor"},
                       [&] { comm.all_to_all(on_gpu_memory.view(), vector_view{host.data(), 4}); }));
 }
@@ -128,15 +128,15 @@ TEST_F(Gpu, AThreadRanksExceptionEndsItsPeersKernels) {
 
 TEST_F(Gpu, TheProbeFindsAWindowWhoseWritesAreLost) {
   on_ranks(2, [&](const executor& exec, thread_transport& world) {
-    detail::link<detail::cuda_backend> ranks(share_backend(exec), detail::erase(world), {}, {});
+    detail::rank_context<detail::cuda_backend> ranks(share_backend(exec), detail::erase(world), {}, {});
     // Each rank's view of the other's mailboxes is memory that the other never sees.
-    constexpr std::int64_t bytes = detail::meeting::mailbox_bytes(2);
+    constexpr std::int64_t bytes = detail::node_barrier::mailbox_bytes(2);
     const array<std::byte> first(exec, bytes), second(exec, bytes);
     const array<std::byte*> mailboxes(exec, {first.data(), second.data()}), places(exec, 2);
     const array<std::uint64_t> held(exec, 2);
     const std::optional<error> lost =
-        detail::probe_window(ranks, detail::meeting{2, world.rank(), mailboxes.data(), held.data(), 1, 0,
-                                                    mailboxes.data(), places.data()});
+        detail::probe_window(ranks, detail::node_barrier{2, world.rank(), mailboxes.data(), held.data(), 1, 0,
+                                                         mailboxes.data(), places.data()});
     ASSERT_TRUE(lost.has_value());
     EXPECT_TRUE(mentions(lost->what(), {"on rank 0", "GPU of rank 1 was lost", "IOMMU"}));
   });

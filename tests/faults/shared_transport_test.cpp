@@ -95,7 +95,7 @@ TEST_F(SharedTransport, ItEndsThoseOfAWrapperThatHearsNoNoticesToo) {
 TEST_F(SharedTransport, TheRankThatFailedFirstIsRethrownEvenIfItUnwindsLast) {
   std::latch echoed(1);
   const auto job = [&](thread_transport& world) {
-    detail::channel peers(detail::erase(world), detail::default_timeout);
+    detail::checked_transport peers(detail::erase(world), detail::default_timeout);
     if (world.rank() == 0) {
       const std::shared_ptr<void> on_unwinding(nullptr, [&](void*) { echoed.count_down(); });
       detail::gather(peers, 0);

@@ -7,7 +7,7 @@
 
 #include <cstdio>
 
-#include <hmoe/core/deadline.hpp>
+#include <hmoe/detail/core/deadline.hpp>
 
 namespace hmoe::test {
 

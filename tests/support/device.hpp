@@ -10,11 +10,11 @@
 #include <vector>
 
 #include <hmoe/core/error.hpp>
-#include <hmoe/core/memory.hpp>
 #include <hmoe/core/view.hpp>
+#include <hmoe/detail/core/memory.hpp>
 
 #ifdef __CUDACC__
-#include <hmoe/cuda/executor.cuh>
+#include <hmoe/cuda/executor.hpp>
 #else
 #include <hmoe/host/executor.hpp>
 #endif

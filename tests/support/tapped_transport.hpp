@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include <hmoe/core/any_transport.hpp>
+#include <hmoe/detail/comm/any_transport.hpp>
 
 namespace hmoe::test {
 

@@ -6,8 +6,8 @@
 #include <fstream>
 #include <list>
 
-#include <hmoe/transport/importer_list.hpp>
-#include <hmoe/transport/shared_memory.hpp>
+#include <hmoe/detail/cuda/importer_list.hpp>
+#include <hmoe/detail/host/sharing.hpp>
 
 #include "support/child_process.hpp"
 #include "support/errors.hpp"

@@ -2,14 +2,13 @@
 /// Which ranks share a node.
 #pragma once
 
-#include <cstdint>
 #include <map>
 #include <span>
 #include <string>
 #include <vector>
 
-#include <hmoe/core/error.hpp>
 #include <hmoe/core/limits.hpp>
+#include <hmoe/detail/values/require.hpp>
 
 namespace hmoe {
 

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <cstdint>
 
-#include <hmoe/cuda/executor.cuh>
-#include <hmoe/kernels/team.cuh>
-#include <hmoe/kernels/token.cuh>
+#include <hmoe/cuda/executor.hpp>
+#include <hmoe/detail/kernels/team.cuh>
+#include <hmoe/detail/kernels/token.cuh>
 #include <hmoe/routing/routing.hpp>
 
 namespace hmoe::detail {

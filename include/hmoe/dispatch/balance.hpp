@@ -3,18 +3,19 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <utility>
 #include <vector>
 
-#include <hmoe/core/error.hpp>
 #include <hmoe/core/limits.hpp>
 #include <hmoe/core/topology.hpp>
-#include <hmoe/dispatch/packing.hpp>
+#include <hmoe/detail/dispatch/packing.hpp>
+#include <hmoe/detail/dispatch/replica_search.hpp>
+#include <hmoe/detail/values/require.hpp>
 #include <hmoe/dispatch/placement.hpp>
 #include <hmoe/dispatch/rank_loads.hpp>
-#include <hmoe/dispatch/replica_search.hpp>
 
 namespace hmoe {
 

@@ -2,6 +2,7 @@
 /// Moves tokens to their experts and back.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
@@ -247,9 +248,9 @@ class dispatcher {
   /// All local.
   /// @{
 
-  int rank() const { return core()->unjoined().rank(); }
-  int size() const { return core()->unjoined().size(); }
-  const hmoe::topology& topology() const { return core()->unjoined().nodes(); }
+  int rank() const { return core()->context().rank(); }
+  int size() const { return core()->context().size(); }
+  const hmoe::topology& topology() const { return core()->context().nodes(); }
   const dispatcher_options& options() const { return core()->shape().options; }
   /// The algorithm that tokens follow, and why.
   const algorithm_choice& chosen_algorithm() const { return core()->shape().choice; }
@@ -259,14 +260,14 @@ class dispatcher {
   /// The first bad id or overflow that fixed-size plans have met since the last call. It does not wait for
   /// the stream. Throws if the object is poisoned, or work on the GPU has timed out.
   std::optional<error> status() {
-    (backend_type::is_host ? core()->ranks() : core()->unjoined()).check_usable();
+    (backend_type::is_host ? core()->ranks() : core()->context()).check_usable();
     return core()->plans().take_status();
   }
 
   /// Blocks, with the deadline, until the stream is idle, and throws what `status()` then holds.
   void synchronize() {
     core()->ranks().check_usable();
-    core()->ranks().settle(core()->backend());
+    core()->ranks().wait_for_stream(core()->backend());
     if (const std::optional<error> problem = status()) throw error(*problem);
   }
 
@@ -276,7 +277,7 @@ class dispatcher {
                           .peers = core()->ranks().counters()};
     if (!backend_type::is_host && core()->ranks().peers().poisoned()) return all;
     detail::choice_tally tally;
-    core()->ranks().settle(core()->backend());
+    core()->ranks().wait_for_stream(core()->backend());
     core()->backend().copy(&tally, core()->plans().state().tally, sizeof tally);
     core()->backend().copy(all.rows_received.data(), core()->plans().state().rows_received,
                            size() * std::int64_t{sizeof(std::int64_t)});
@@ -362,7 +363,7 @@ dispatcher<T, Executor> make_dispatcher(const Executor& exec, Transport& world,
 /// For one rank, which holds every expert and needs no transport.
 template <element T, executor Executor>
 dispatcher<T, Executor> make_dispatcher(const Executor& exec, const dispatcher_options& options) {
-  return {exec, detail::lone_transport::get(), options};
+  return {exec, detail::single_rank_transport::get(), options};
 }
 
 }  // namespace hmoe

@@ -2,11 +2,12 @@
 /// The rows that a rank's experts work on.
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <utility>
 
-#include <hmoe/core/fp8.hpp>
-#include <hmoe/dispatch/lease.hpp>
+#include <hmoe/detail/dispatch/lease.hpp>
+#include <hmoe/detail/values/fp8_row.hpp>
 #include <hmoe/dispatch/plan.hpp>
 
 namespace hmoe {

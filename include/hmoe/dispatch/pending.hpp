@@ -2,13 +2,14 @@
 /// A split call that has begun.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <type_traits>
 #include <utility>
 
 #include <hmoe/core/executor.hpp>
-#include <hmoe/dispatch/requests.hpp>
+#include <hmoe/detail/dispatch/call_builder.hpp>
 
 namespace hmoe {
 

@@ -10,6 +10,8 @@
 #include <cstdint>
 #include <exception>
 #include <span>
+#include <string>
+#include <utility>
 
 #include <hmoe/dispatch/dispatcher.hpp>
 
@@ -70,12 +72,13 @@ void check_parts(engine<Backend>& core, std::span<const plan> parts, const char*
       .check_width(name, width, sizeof(T));
 }
 
-/// `send(part)` and `give_back(part, rows)` begin split calls, which the side lane runs in the order begun.
+/// `send(part)` and `give_back(part, rows)` begin split calls, which the queue of split calls runs in the
+/// order begun.
 template <class Out, class Dispatcher, class Send, class Experts, class GiveBack>
 void run_parts(Dispatcher& moe, std::span<const plan> parts, std::int64_t width, const Send& send,
                Experts& experts, const GiveBack& give_back) {
-  const auto desert = [&](const std::string& cause) {
-    engine_of(moe).ranks().peers().desert("the pipeline's experts threw: " + cause);
+  const auto abort_call = [&](const std::string& cause) {
+    engine_of(moe).ranks().peers().abort_call("the pipeline's experts threw: " + cause);
   };
   const int count = static_cast<int>(parts.size());
   std::array<decltype(send(0)), parts_in_flight> arriving{send(0)};
@@ -96,10 +99,10 @@ void run_parts(Dispatcher& moe, std::span<const plan> parts, std::int64_t width,
     for (int part = std::max(count - parts_in_flight, 0); part < count; ++part)
       returning[part % parts_in_flight].wait();
   } catch (const std::exception& failure) {
-    desert(cause_of(failure));
+    abort_call(cause_of(failure));
     throw;
   } catch (...) {
-    desert("an unknown exception");
+    abort_call("an unknown exception");
     throw;
   }
 }

@@ -6,9 +6,9 @@
 #include <span>
 #include <vector>
 
-#include <hmoe/core/config.hpp>
-#include <hmoe/core/error.hpp>
 #include <hmoe/core/limits.hpp>
+#include <hmoe/detail/values/integer_math.hpp>
+#include <hmoe/detail/values/require.hpp>
 
 namespace hmoe {
 

@@ -3,16 +3,18 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <memory>
+#include <memory_resource>
 #include <numeric>
 #include <span>
+#include <utility>
 #include <vector>
 
-#include <hmoe/core/rows.hpp>
-#include <hmoe/dispatch/choices.hpp>
-#include <hmoe/dispatch/shape.hpp>
+#include <hmoe/detail/core/rows.hpp>
+#include <hmoe/detail/dispatch/choices.hpp>
+#include <hmoe/detail/dispatch/shape.hpp>
 
 namespace hmoe {
 namespace detail {
@@ -27,7 +29,7 @@ struct plan_head {
   std::int32_t* received = nullptr;
 
   plan_head() = default;
-  plan_head(carver& memory, const dispatch_shape& shape)
+  plan_head(array_layout& memory, const dispatch_shape& shape)
       : verdict(memory.take<plan_verdict>(1)),
         offsets(memory.take<std::int32_t>(shape.inbox.slots + 1)),
         counts(memory.take<std::int32_t>(shape.inbox.slots)),
@@ -43,7 +45,7 @@ struct plan_tables {
   std::int64_t bytes = 0;
 
   plan_tables(std::byte* base, const dispatch_shape& shape) {
-    carver memory(base);
+    array_layout memory(base);
     head = {memory, shape};
     head_bytes = memory.used();
     for (int set = 0; set < shape.sets; ++set) {
@@ -64,7 +66,7 @@ struct plan_storage {
         tables(block.data(), shape),
         host_copy(tables.head_bytes),
         windows(shape.windows) {
-    carver memory(host_copy.data());
+    array_layout memory(host_copy.data());
     host = {memory, shape};
     experts.reserve(shape.inbox.slots);
   }

@@ -3,11 +3,12 @@
 #pragma once
 
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <vector>
 
-#include <hmoe/core/error.hpp>
+#include <hmoe/detail/values/require.hpp>
 #include <hmoe/dispatch/placement.hpp>
 
 namespace hmoe {

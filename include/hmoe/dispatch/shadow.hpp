@@ -4,12 +4,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <vector>
 
-#include <hmoe/core/error.hpp>
 #include <hmoe/core/limits.hpp>
+#include <hmoe/detail/values/require.hpp>
 #include <hmoe/dispatch/placement.hpp>
 #include <hmoe/dispatch/rank_loads.hpp>
 

@@ -2,16 +2,16 @@
 /// What a routing would cost on any cluster, without running it.
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <map>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
-#include <hmoe/core/host_pointer.hpp>
-#include <hmoe/dispatch/counting.hpp>
+#include <hmoe/detail/core/host_pointer.hpp>
+#include <hmoe/detail/dispatch/counting.hpp>
 #include <hmoe/exchange/traffic.hpp>
 
 namespace hmoe {
@@ -82,7 +82,7 @@ class routing_simulation {
     require(ids.columns == options_.top_k && 0 <= ids.rows && ids.rows <= options_.max_tokens, "rank ",
             source, "'s ids have the shape [", ids.rows, ", ", ids.columns, "], but max_tokens is ",
             options_.max_tokens, " and top_k is ", options_.top_k, ".");
-    require(ids.rows == 0 || host_can_read(ids.data), "rank ", source, "'s ids are not in host memory.");
+    require(ids.rows == 0 || is_host_pointer(ids.data), "rank ", source, "'s ids are not in host memory.");
     std::vector<std::int32_t> counts(options_.experts);
     for (std::int64_t token = 0; token < ids.rows; ++token) {
       for (const std::int32_t id : std::span(ids.row(token), ids.columns)) {

@@ -4,12 +4,13 @@
 
 #include <algorithm>
 #include <array>
+#include <cstddef>
 #include <cstdint>
 
-#include <hmoe/dispatch/counting.hpp>
-#include <hmoe/dispatch/growth.hpp>
+#include <hmoe/detail/comm/agreement.hpp>
+#include <hmoe/detail/dispatch/counting.hpp>
+#include <hmoe/detail/dispatch/growth.hpp>
 #include <hmoe/dispatch/plan.hpp>
-#include <hmoe/exchange/agreement.hpp>
 
 namespace hmoe {
 namespace detail {
@@ -39,7 +40,7 @@ struct workspace {
     const std::int64_t choices = shape.options.max_tokens * shape.top_k();
     std::int64_t most_sent_records = 0;
     std::int64_t most_received_records = 0;
-    carver memory(base);
+    array_layout memory(base);
     for (int hop = 0; hop < shape.hops(); ++hop) {
       std::int64_t sent = 0;
       std::int64_t received = 0;

@@ -2,21 +2,25 @@
 /// All-to-all exchanges of an executor's memory, flat or hierarchical.
 #pragma once
 
+#include <algorithm>
+#include <concepts>
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
-#include <hmoe/core/check.hpp>
 #include <hmoe/core/executor.hpp>
-#include <hmoe/core/host_pointer.hpp>
-#include <hmoe/exchange/calibration.hpp>
-#include <hmoe/exchange/dense.hpp>
-#include <hmoe/exchange/failed_outputs.hpp>
-#include <hmoe/exchange/ragged.hpp>
+#include <hmoe/detail/all_to_all/calibration.hpp>
+#include <hmoe/detail/all_to_all/dense.hpp>
+#include <hmoe/detail/all_to_all/ragged.hpp>
+#include <hmoe/detail/comm/failed_outputs.hpp>
+#include <hmoe/detail/core/check.hpp>
+#include <hmoe/detail/core/host_pointer.hpp>
 
 namespace hmoe {
 namespace detail {
@@ -117,7 +121,7 @@ class communicator {
       std::byte* const tokens = frame.take<std::byte>(2 * std::int64_t{size()}).data;
       backend().zero(tokens, size());
       state_->dense.all_to_all(backend(), tokens, tokens + size(), 1);
-      ranks().settle(backend());
+      ranks().wait_for_stream(backend());
     });
   }
 
@@ -125,7 +129,7 @@ class communicator {
   void synchronize() {
     ranks().peers().join();
     ranks().check_usable();
-    ranks().settle(backend());
+    ranks().wait_for_stream(backend());
   }
 
   /// Measures the links, uses the result from now on, and returns it, the same on every rank. Blocking.
@@ -150,10 +154,10 @@ class communicator {
           ranks(share_backend(where), std::move(world), options, {{"what to construct", "a communicator"}}),
           dense(ranks, options, 0),
           ragged(ranks, dense) {}
-    ~state() { ranks.carrier().drain(); }
+    ~state() { ranks.io().drain(); }
 
     Executor exec;
-    detail::link<backend_type> ranks;
+    detail::rank_context<backend_type> ranks;
     detail::dense_exchange<backend_type> dense;
     detail::ragged_exchange<backend_type> ragged;
   };
@@ -162,12 +166,12 @@ class communicator {
     detail::require(state_ != nullptr, "this communicator was moved from.");
     return *state_;
   }
-  detail::link<backend_type>& ranks() const { return live().ranks; }
+  detail::rank_context<backend_type>& ranks() const { return live().ranks; }
   backend_type& backend() const { return ranks().backend(); }
 
   template <class Body>
   void collective(const detail::call& which, vector_view<std::byte> output, const Body& body) {
-    detail::link<backend_type>& peers = ranks();
+    detail::rank_context<backend_type>& peers = ranks();
     try {
       // On the host, the call that fails is the one that throws.
       if constexpr (!backend_type::is_host) {
@@ -178,7 +182,7 @@ class communicator {
       peers.collective(backend(), which, body);
     } catch (const error&) {
       // The collective gates send from the executor's scratch space.
-      const detail::hazard& left = *peers.peers().danger();
+      const detail::in_flight_work& left = *peers.peers().in_flight();
       if (left.late_messages) {
         backend().scratch().abandon_if([&](const detail::memory_block& block) {
           return left.message_can_reach({block.data(), static_cast<std::size_t>(block.bytes())});
@@ -200,8 +204,9 @@ class communicator {
     detail::require(std::ssize(send_counts) == size() && std::ssize(receive_counts) == size(),
                     "send_counts and receive_counts have ", send_counts.size(), " and ",
                     receive_counts.size(), " entries; each needs ", size(), ".");
-    detail::require(detail::host_can_read(send_counts.data()) && detail::host_can_read(receive_counts.data()),
-                    "send_counts and receive_counts must be in host memory.");
+    detail::require(
+        detail::is_host_pointer(send_counts.data()) && detail::is_host_pointer(receive_counts.data()),
+        "send_counts and receive_counts must be in host memory.");
     for (int peer = 0; peer < size(); ++peer) {
       detail::require(0 <= send_counts[peer] && send_counts[peer] <= elements, "send_counts[", peer, "] is ",
                       send_counts[peer], ", but send has ", elements, " elements left.");

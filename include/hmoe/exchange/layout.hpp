@@ -2,12 +2,14 @@
 /// The layout transforms of the leader scheme, for those who run its exchanges themselves.
 #pragma once
 
+#include <concepts>
+#include <cstddef>
 #include <cstdint>
 #include <type_traits>
 
-#include <hmoe/core/block_copy.hpp>
-#include <hmoe/core/check.hpp>
 #include <hmoe/core/executor.hpp>
+#include <hmoe/detail/core/block_copy.hpp>
+#include <hmoe/detail/core/check.hpp>
 
 namespace hmoe {
 

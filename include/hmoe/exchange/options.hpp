@@ -5,8 +5,8 @@
 #include <chrono>
 #include <cstdint>
 
-#include <hmoe/core/deadline.hpp>
 #include <hmoe/core/topology.hpp>
+#include <hmoe/detail/values/timeout.hpp>
 
 namespace hmoe {
 

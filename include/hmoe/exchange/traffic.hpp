@@ -7,8 +7,8 @@
 #include <utility>
 #include <vector>
 
-#include <hmoe/exchange/agreement.hpp>
-#include <hmoe/exchange/dense.hpp>
+#include <hmoe/detail/all_to_all/dense.hpp>
+#include <hmoe/detail/comm/agreement.hpp>
 
 namespace hmoe {
 

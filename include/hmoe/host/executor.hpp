@@ -6,8 +6,8 @@
 #include <memory_resource>
 
 #include <hmoe/core/executor.hpp>
-#include <hmoe/host/backend.hpp>
-#include <hmoe/host/steps.hpp>
+#include <hmoe/detail/host/backend.hpp>
+#include <hmoe/detail/host/steps.hpp>
 
 namespace hmoe {
 

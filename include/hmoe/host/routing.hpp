@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <cstdint>
 
+#include <hmoe/detail/host/token_avx2.hpp>
+#include <hmoe/detail/host/token_portable.hpp>
 #include <hmoe/host/executor.hpp>
-#include <hmoe/host/token_avx2.hpp>
-#include <hmoe/host/token_portable.hpp>
 #include <hmoe/routing/routing.hpp>
 
 namespace hmoe::detail {

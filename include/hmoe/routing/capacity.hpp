@@ -4,10 +4,11 @@
 
 #include <bit>
 #include <cstdint>
+#include <type_traits>
 
+#include <hmoe/detail/routing/admission.hpp>
+#include <hmoe/detail/routing/decimal.hpp>
 #include <hmoe/routing/counts.hpp>
-#include <hmoe/routing/detail/admission.hpp>
-#include <hmoe/routing/detail/decimal.hpp>
 
 namespace hmoe {
 

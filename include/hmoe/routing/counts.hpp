@@ -3,8 +3,9 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
-#include <hmoe/routing/detail/call.hpp>
+#include <hmoe/detail/routing/call.hpp>
 #include <hmoe/routing/scope.hpp>
 
 namespace hmoe {

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include <hmoe/routing/detail/parts.hpp>
+#include <hmoe/detail/routing/parts.hpp>
 
 namespace hmoe {
 namespace detail {

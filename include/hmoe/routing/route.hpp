@@ -3,7 +3,7 @@
 #pragma once
 
 #include <hmoe/core/routing.hpp>
-#include <hmoe/routing/detail/call.hpp>
+#include <hmoe/detail/routing/call.hpp>
 #include <hmoe/routing/options.hpp>
 #include <hmoe/routing/scope.hpp>
 

@@ -7,8 +7,8 @@
 #include <type_traits>
 
 #include <hmoe/core/executor.hpp>
-#include <hmoe/core/memory.hpp>
-#include <hmoe/core/steps.hpp>
+#include <hmoe/detail/core/memory.hpp>
+#include <hmoe/detail/core/steps.hpp>
 
 namespace hmoe {
 

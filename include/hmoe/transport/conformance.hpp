@@ -2,14 +2,17 @@
 /// Tests a transport against the rules that hmoe relies on. It needs no test framework.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <deque>
+#include <memory>
+#include <memory_resource>
 #include <numeric>
 #include <vector>
 
+#include <hmoe/detail/transport/batch_rules.hpp>
 #include <hmoe/hmoe.hpp>
-#include <hmoe/transport/batch_rules.hpp>
 
 namespace hmoe {
 
@@ -82,9 +85,9 @@ class library_rules {
   void follow(const char* rule, const Make& make, const Use& use) {
     try {
       auto object = make();
-      hazard_->late_messages = true;
+      in_flight_->late_messages = true;
       use(object);
-      hazard_->late_messages = false;
+      in_flight_->late_messages = false;
       samples_.clear();
     } catch (const error& failure) {
       break_rule(rule, cause_of(failure));
@@ -140,8 +143,8 @@ class library_rules {
   Executor exec_;
   int rank_;
   int size_;
-  std::shared_ptr<hazard> hazard_ = std::make_shared<hazard>();
-  guarded_memory memory_{backend_of(exec_).memory(), hazard_, false};
+  std::shared_ptr<in_flight_work> in_flight_ = std::make_shared<in_flight_work>();
+  guarded_memory memory_{backend_of(exec_).memory(), in_flight_, false};
   std::deque<floats> samples_;
 };
 

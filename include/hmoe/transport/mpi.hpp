@@ -2,6 +2,18 @@
 /// The MPI transport.
 #pragma once
 
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
 // The C++ bindings were removed from the standard, and would need another library.
 #ifndef OMPI_SKIP_MPICXX
 #define OMPI_SKIP_MPICXX
@@ -25,10 +37,10 @@
 #include <string>
 #include <vector>
 
-#include <hmoe/core/deadline.hpp>
-#include <hmoe/core/deferred_release.hpp>
-#include <hmoe/core/open_files.hpp>
 #include <hmoe/core/transport.hpp>
+#include <hmoe/detail/comm/open_files.hpp>
+#include <hmoe/detail/core/deadline.hpp>
+#include <hmoe/detail/core/deferred_release.hpp>
 
 namespace hmoe {
 
@@ -173,7 +185,7 @@ class mpi_transport {
     in_flight pending{.peer = status.MPI_SOURCE};
     check(MPI_Irecv(notice->data(), bytes, MPI_BYTE, pending.peer, notice_tag_, comm_, &pending.handle),
           "MPI_Irecv", pending.peer);
-    if (detail::poll_for(notice_patience, [&] { return done(pending); })) return *notice;
+    if (detail::poll_for(notice_wait, [&] { return done(pending); })) return *notice;
     detail::deferred_releases::add({.held = notice});  // its sender stopped halfway, and may yet go on
     return std::nullopt;
   }
@@ -187,7 +199,7 @@ class mpi_transport {
   /// The largest tag that every MPI allows.
   static constexpr int least_largest_tag = 32767;
   /// A notice that has begun to arrive is a few kilobytes at most.
-  static constexpr detail::time_span notice_patience{0.2};
+  static constexpr detail::time_span notice_wait{0.2};
 
   /// Ranks that destroy together are within this of each other.
   static constexpr detail::time_span farewell_patience{0.1};
@@ -289,7 +301,7 @@ class mpi_transport {
     };
     if (!poll_in_turns(lock, timeout, made)) {
       detail::deferred_releases::add({.held = copy});  // MPI may yet write it
-      const std::string trouble = detail::open_file_trouble();
+      const std::string trouble = detail::open_file_problem();
       detail::fail(errc::timeout, "rank ", rank_, " waited ", timeout.count(),
                    " s for the other ranks to construct an mpi_transport. "
                    "Every rank of the communicator must; if all do, check the network and ulimit -n.",

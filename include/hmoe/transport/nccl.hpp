@@ -7,19 +7,24 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstddef>
+#include <cstdint>
 #include <cstring>
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
-#include <hmoe/core/any_transport.hpp>
-#include <hmoe/core/deadline.hpp>
-#include <hmoe/core/memory.hpp>
-#include <hmoe/cuda/event.hpp>
-#include <hmoe/cuda/rank_threads.hpp>
-#include <hmoe/transport/nccl_communicator.hpp>
+#include <hmoe/detail/comm/any_transport.hpp>
+#include <hmoe/detail/core/deadline.hpp>
+#include <hmoe/detail/core/memory.hpp>
+#include <hmoe/detail/cuda/event.hpp>
+#include <hmoe/detail/cuda/rank_threads.hpp>
+#include <hmoe/detail/transport/nccl_communicator.hpp>
 
 namespace hmoe {
 

@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include <hmoe/exchange/agreement.hpp>
+#include <hmoe/detail/comm/agreement.hpp>
 #include <hmoe/transport/mpi.hpp>
 #include <hmoe/transport/nccl.hpp>
 
@@ -14,7 +14,7 @@ namespace detail {
 /// A base class, so that it is made before the NCCL communicator and destroyed after it.
 struct mpi_bootstrap {
   mpi_bootstrap(MPI_Comm comm, time_span timeout) : mpi(comm, timeout) {
-    channel peers(erase(mpi), timeout);
+    checked_transport peers(erase(mpi), timeout);
     succeed_together(peers, [&] {
       check_cuda(cudaFree(nullptr), "to start on this rank's GPU");
       if (mpi.rank() == 0) check_nccl(ncclGetUniqueId(&id), "to make an id");

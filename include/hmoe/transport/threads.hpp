@@ -3,6 +3,8 @@
 #pragma once
 
 #include <atomic>
+#include <cstddef>
+#include <cstdint>
 #include <cstring>
 #include <deque>
 #include <exception>
@@ -11,16 +13,18 @@
 #include <optional>
 #include <shared_mutex>
 #include <string>
+#include <string_view>
 #include <thread>
+#include <utility>
 #include <vector>
 
-#include <hmoe/core/deadline.hpp>
-#include <hmoe/core/error.hpp>
 #include <hmoe/core/limits.hpp>
-#include <hmoe/core/notice.hpp>
-#include <hmoe/core/process.hpp>
 #include <hmoe/core/transport.hpp>
-#include <hmoe/transport/peer_queues.hpp>
+#include <hmoe/detail/comm/notice.hpp>
+#include <hmoe/detail/core/deadline.hpp>
+#include <hmoe/detail/core/process.hpp>
+#include <hmoe/detail/transport/peer_queues.hpp>
+#include <hmoe/detail/values/require.hpp>
 
 namespace hmoe {
 
@@ -121,7 +125,7 @@ class thread_transport {
   friend void run_thread_ranks(int ranks, const Body& body);
 
   /// Time enough for a caller that listens for notices to hear the cause there.
-  static constexpr detail::time_span notice_patience{0.2};
+  static constexpr detail::time_span notice_wait{0.2};
 
   /// What a rank shows to the others. Receivers share the lock: each pops only its own queue.
   struct desk {
@@ -173,7 +177,7 @@ class thread_transport {
   }
 
   void give_up_soon() {
-    if (!since_a_rank_threw_) since_a_rank_threw_.emplace(notice_patience);
+    if (!since_a_rank_threw_) since_a_rank_threw_.emplace(notice_wait);
     if (since_a_rank_threw_->expired())
       detail::fail(errc::backend, "another thread rank threw an exception.");
   }
@@ -181,7 +185,7 @@ class thread_transport {
   /// Ends the other ranks' waits. Call it while handling the exception.
   void announce_exception() {
     detail::notice mine{.from = {.rank = rank_,
-                                 .why = detail::alarm::failure,
+                                 .why = detail::stop_reason::failure,
                                  .during = {.what = detail::operation::users_code}},
                         .awaited = {},
                         .cause = "an exception of unknown type."};

@@ -4,8 +4,8 @@
 
 #include <cstdint>
 
-#include <hmoe/routing/detail/assignment.hpp>
-#include <hmoe/routing/detail/parts.hpp>
+#include <hmoe/detail/routing/assignment.hpp>
+#include <hmoe/detail/routing/parts.hpp>
 
 namespace hmoe {
 namespace gates {

@@ -2,9 +2,7 @@
 /// The dense-to-sparse gate, which uses fewer experts as its temperature falls.
 #pragma once
 
-#include <cstdint>
-
-#include <hmoe/routing/detail/parts.hpp>
+#include <hmoe/detail/routing/parts.hpp>
 
 namespace hmoe {
 namespace gates {

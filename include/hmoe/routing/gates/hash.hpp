@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include <hmoe/routing/detail/parts.hpp>
+#include <hmoe/detail/routing/parts.hpp>
 
 namespace hmoe {
 namespace gates {
@@ -53,7 +53,7 @@ void route_gate(Scope& scope, const gates::hash& gate, const gate_call& call) {
   const hash_tokens body{gate, call};
   check_view(backend, "token_ids", gate.token_ids, call.tokens());
   if (body.has_table()) check_view(backend, "table", gate.table, gate.table.rows, call.k());
-  for (std::int64_t token = 0; backend.is_host && body.has_table() && token < call.tokens(); ++token) {
+  for (std::int64_t token = 0; backend.host_can_read && body.has_table() && token < call.tokens(); ++token) {
     require(!call.is_real(token) || body.in_table(gate.token_ids[token]), "token_ids[", token, "] is ",
             gate.token_ids[token], ", but the table has ", gate.table.rows, " rows.");
   }

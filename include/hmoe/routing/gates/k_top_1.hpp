@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include <hmoe/routing/detail/parts.hpp>
+#include <hmoe/detail/routing/parts.hpp>
 
 namespace hmoe {
 namespace gates {

@@ -2,9 +2,7 @@
 /// The noisy top-k gate of Shazeer et al.
 #pragma once
 
-#include <cstdint>
-
-#include <hmoe/routing/detail/parts.hpp>
+#include <hmoe/detail/routing/parts.hpp>
 
 namespace hmoe {
 namespace gates {

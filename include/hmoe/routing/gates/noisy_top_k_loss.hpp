@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include <hmoe/routing/detail/tally.hpp>
+#include <hmoe/detail/routing/tally.hpp>
 #include <hmoe/routing/gates/noisy_top_k.hpp>
 
 namespace hmoe {

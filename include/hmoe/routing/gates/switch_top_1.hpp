@@ -2,9 +2,9 @@
 /// The Switch Transformer's gate.
 #pragma once
 
-#include <cstdint>
+#include <cmath>
 
-#include <hmoe/routing/detail/parts.hpp>
+#include <hmoe/detail/routing/parts.hpp>
 
 namespace hmoe {
 namespace gates {

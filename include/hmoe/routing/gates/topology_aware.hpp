@@ -4,9 +4,9 @@
 
 #include <cstdint>
 
+#include <hmoe/detail/routing/decimal.hpp>
+#include <hmoe/detail/routing/parts.hpp>
 #include <hmoe/routing/counts.hpp>
-#include <hmoe/routing/detail/decimal.hpp>
-#include <hmoe/routing/detail/parts.hpp>
 
 namespace hmoe {
 namespace gates {

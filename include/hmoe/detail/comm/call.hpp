@@ -1,0 +1,60 @@
+// What identifies a collective call, so that ranks in different calls never take each other's data.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include <hmoe/detail/values/integer_math.hpp>
+#include <hmoe/detail/values/require.hpp>
+
+namespace hmoe::detail {
+
+enum class operation : std::uint8_t {
+  construction,
+  all_to_all,
+  all_to_all_v,
+  all_gather,
+  barrier,
+  calibrate,
+  plan,
+  dispatch,
+  combine,
+  dispatch_backward,
+  combine_backward,
+  set_placement,
+  move_experts,
+  sum_replicas,
+  users_code,  // between calls
+};
+
+inline const char* name_of(operation which) {
+  constexpr std::array names{
+      "construction",     "all_to_all",    "all_to_all_v", "all_gather",   "barrier",
+      "calibrate",        "plan",          "dispatch",     "combine",      "dispatch_backward",
+      "combine_backward", "set_placement", "move_experts", "sum_replicas", "its own code"};
+  return names.at(static_cast<std::size_t>(which));
+}
+
+struct call {
+  operation what = operation::construction;
+  std::int64_t bytes = 0;    // of a row or block; 0 if the call has none
+  std::uint64_t form = 0;    // whatever else must agree: element type, flags, tables
+  std::uint64_t plan = 0;    // the number of the call that made the plan; 0 if the call has none
+  std::uint64_t object = 0;  // agreed at construction
+  std::uint64_t number = 0;  // counts the object's calls
+
+  HMOE_HOST_DEVICE std::uint64_t tag() const {
+    return mix(mix(mix(mix(mix(object, number), static_cast<std::uint64_t>(what)), bytes), form), plan);
+  }
+};
+
+inline std::string describe(const call& which) {
+  std::string said = name_of(which.what);
+  if (which.bytes != 0) said += text(" of ", which.bytes, which.plan != 0 ? "-byte rows" : "-byte blocks");
+  if (which.plan != 0) said += text(" with the plan from call ", which.plan);
+  return said;
+}
+
+}  // namespace hmoe::detail

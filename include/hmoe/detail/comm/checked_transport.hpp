@@ -1,0 +1,347 @@
+// A transport with deadlines, call checking and poisoning. Every message and every wait goes through here.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <memory_resource>
+#include <optional>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include <hmoe/detail/comm/any_transport.hpp>
+#include <hmoe/detail/comm/call.hpp>
+#include <hmoe/detail/comm/call_order.hpp>
+#include <hmoe/detail/comm/guarded_memory.hpp>
+#include <hmoe/detail/comm/open_files.hpp>
+#include <hmoe/detail/comm/roll_call.hpp>
+#include <hmoe/exchange/options.hpp>
+
+namespace hmoe::detail {
+
+/// A batch being put together. It keeps its capacity, so a steady loop allocates nothing.
+struct message_list {
+  std::vector<outgoing_message> sends;
+  std::vector<incoming_message> receives;
+  bool left_whole = false;  // rather than cut for the network
+
+  void clear() {
+    left_whole = false;
+    sends.clear();
+    receives.clear();
+  }
+  bool empty() const { return sends.empty() && receives.empty(); }
+  void send(int peer, const void* data, std::int64_t bytes) {
+    if (bytes > 0) sends.push_back({peer, data, bytes});
+  }
+  void receive(int peer, void* data, std::int64_t bytes) {
+    if (bytes > 0) receives.push_back({peer, data, bytes});
+  }
+};
+
+/// Where a transport that ignores tags carries them: one word sent ahead to each peer, and one received.
+struct tag_words {
+  const std::uint64_t* sent = nullptr;
+  std::uint64_t* received = nullptr;
+};
+
+class checked_transport {
+ public:
+  checked_transport(std::unique_ptr<any_transport> transport, time_span timeout)
+      : transport_(std::move(transport)),
+        order_(call_order::of(*transport_)),
+        rank_(transport_->rank()),
+        size_(transport_->size()),
+        features_(transport_->features()),
+        timeout_(timeout) {
+    check_timeout(timeout);
+    require_in_range("the transport's size", size_, 1, limits::ranks);
+    require_in_range("the transport's rank", rank_, 0, size_ - 1);
+    counters_.resize(size_);
+    last_listed_.resize(size_);
+    awaited_.reserve(size_);
+    tags_ = memory_block(&heap_, (size_ + 1) * std::int64_t{sizeof(std::uint64_t)}, "a word per rank");
+  }
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  time_span timeout() const { return timeout_; }
+  const topology& nodes() const { return nodes_; }
+  const transport_features& features() const { return features_; }
+  any_transport& transport() const { return *transport_; }
+  const call& current() const { return current_; }
+  std::vector<peer_counters>& counters() { return counters_; }
+  const std::shared_ptr<in_flight_work>& in_flight() const { return in_flight_; }
+  /// Host memory that is safe to receive into.
+  std::pmr::memory_resource* heap() { return &heap_; }
+  call_order& order() const { return *order_; }
+  /// Whether this or any other user of the transport has failed.
+  bool poisoned() const { return order_->failed(); }
+
+  /// Takes on what the ranks agreed at construction.
+  void adopt(topology nodes, std::uint64_t object, std::int64_t network_message_bytes) {
+    nodes_ = std::move(nodes);
+    current_.object = object;
+    features_.network_message_bytes = network_message_bytes;
+  }
+
+  /// Whether a split call's thread, which has its turn, is the caller. It naps between polls, to leave the
+  /// core to the work that it hides behind.
+  void set_background(bool background) { background_ = background; }
+
+  /// Waits for the split calls that any user of the transport has begun on the host.
+  void join() {
+    if (!background_) order_->await_all();
+  }
+
+  /// `then` runs after a failure of this checked transport's, once the transport has been abandoned.
+  void after_failure(std::function<void()> then) { after_failure_ = std::move(then); }
+
+  void check_usable() const {
+    require(size_ == 1 || !order_->inherited(),
+            "this object belongs to the process that made it; a forked child may only destroy it.");
+    if (poisoned()) {
+      fail(errc::poisoned,
+           "this object cannot be used after an earlier failure; build a new one on a new transport. The "
+           "failure: ",
+           order_->cause().c_str());
+    }
+  }
+
+  /// Starts the next collective call.
+  void begin(call next) {
+    check_usable();
+    next.object = current_.object;
+    next.number = current_.number + 1;
+    current_ = next;
+  }
+
+  /// Moves a batch of host memory, and waits for it.
+  void exchange(const message_list& messages) {
+    if (messages.empty()) return;
+    auto* const words = tags_.data<std::uint64_t>();
+    words[0] = current_.tag();
+    const int tags = prepare(messages, {words, words + 1}, !features_.matches_tags);
+    batch_in_flight_ = true;
+    guarded([&] { transport_->start(prepared()); });
+    wait([&] { return guarded([&] { return transport_->test(); }); },
+         [&](std::vector<int>& peers) {
+           if (!transport_->waiting_for(peers)) peers_of_batch(peers);
+         });
+    batch_in_flight_ = false;
+    for (int i = 0; i < tags; ++i) {
+      if (words[1 + i] != words[0]) give_up(stop_reason::mismatch, {tag_sender(words + 1 + i)}, current_);
+    }
+  }
+
+  /// Puts a batch of device memory on a stream. Returns how many tags will be received. They travel whatever
+  /// the transport, since they also tell of a rank that has halted.
+  int enqueue(const message_list& messages, tag_words words, void* stream) {
+    const int tags = prepare(messages, words, true);
+    guarded([&] { transport_->enqueue(prepared(), stream); });
+    wait([&] { return guarded([&] { return transport_->test(); }); },
+         [&](std::vector<int>& peers) { peers_of_batch(peers); });
+    return tags;
+  }
+
+  /// Polls `done` until the deadline. `awaited(peers)` appends the ranks that are holding it up.
+  template <class Done, class Awaited>
+  void wait(const Done& done, const Awaited& awaited) {
+    for (int poll = 0; poll < eager_polls; ++poll) {
+      if (done()) return;
+    }
+    wait_clock watch(timeout_);
+    time_span charged{0};
+    while (true) {
+      if (background_ || charged > restless_wait)
+        std::this_thread::sleep_for(std::clamp<time_span>(charged * nap_share, nap, longest_nap));
+      else
+        std::this_thread::yield();
+      if (done()) return;
+      const time_span elapsed = watch.elapsed();
+      if (elapsed - charged < look_around_every) continue;
+      awaited_.clear();
+      awaited(awaited_);
+      std::ranges::sort(awaited_);
+      awaited_.erase(std::unique(awaited_.begin(), awaited_.end()), awaited_.end());
+      for (const int peer : awaited_) counters_[peer].wait_seconds += (elapsed - charged).count();
+      // Judged by the previous look, since the process may have been stopped in between.
+      const bool arrived_late = std::exchange(charged, elapsed) < timeout_ / 2;
+      // Polling for notices also lets MPI flush sends that it has buffered, while we wait on a window.
+      const auto heard = guarded([&] { return transport_->poll_notice(); });
+      if (heard) give_up(stop_reason::heard_another, awaited_, current_, heard, arrived_late);
+      if (elapsed > timeout_ && !done()) give_up(stop_reason::deadline, awaited_, current_);
+    }
+  }
+
+  /// Holds a roll call, poisons the object and throws the verdict.
+  [[noreturn]] void give_up(stop_reason why, const std::vector<int>& awaited, const call& during,
+                            const std::optional<std::string>& heard = std::nullopt,
+                            bool arrived_late = false) {
+    const notice mine{.from = {.rank = rank_,
+                               .why = why,
+                               .during = during,
+                               .timeout = timeout_.count(),
+                               .arrived_late = arrived_late},
+                      .awaited = awaited,
+                      .cause = open_file_problem()};
+    const error verdict = guarded([&] { return roll_call(*transport_, nodes_, mine, heard).verdict(); });
+    poison(cause_of(verdict));
+    throw error(verdict);
+  }
+
+  /// Leaves in the middle of a collective call: tells the peers, so that they need not wait for their
+  /// deadline.
+  void abort_call(const std::string& cause) noexcept {
+    if (order_->inherited()) return;
+    join();
+    if (poisoned()) return;
+    try {
+      notice mine{.from = {.rank = rank_, .why = stop_reason::failure, .during = current_},
+                  .awaited = {},
+                  .cause = cause};
+      transport_->notify(mine.encode());
+    } catch (...) {  // NOLINT(bugprone-empty-catch): the peers still have their deadline
+    }
+    poison(cause);
+  }
+
+  /// Runs part of a collective call. If it throws, the ranks are out of step for good.
+  template <class Body>
+  auto guarded(const Body& body) -> decltype(body()) {
+    try {
+      return body();
+    } catch (const std::exception& failure) {
+      if (poisoned()) throw;
+      const auto* const ours = dynamic_cast<const error*>(&failure);
+      if (ours != nullptr && ours->code() == errc::out_of_order) give_up(stop_reason::mismatch, {}, current_);
+      if (order_->batch_overdue.exchange(false)) {
+        awaited_.clear();
+        peers_of_batch(awaited_);
+        give_up(stop_reason::deadline, awaited_, current_);
+      }
+      const error named = as_error(failure);
+      std::string cause = cause_of(named);
+      if (const std::string trouble = open_file_problem(); !trouble.empty()) cause += " It " + trouble;
+      abort_call(cause);
+      throw error(named.code(),
+                  text(name_ranks({rank_}, nodes_), " failed in ", name_of(current_.what), ": ", cause),
+                  named.native_code());
+    } catch (...) {
+      abort_call("an exception of unknown type.");
+      throw;
+    }
+  }
+
+  /// Appends the peers of the latest batch.
+  void peers_of_batch(std::vector<int>& peers) const {
+    for (const outgoing_message& message : wire_.sends) peers.push_back(message.peer);
+    for (const incoming_message& message : wire_.receives) peers.push_back(message.peer);
+  }
+
+ private:
+  /// Polls before the first yield. Few, because a spinning rank may be holding the core that its peer needs.
+  static constexpr int eager_polls = 8;
+  /// How often a wait charges its time to peers and listens for a roll call.
+  static constexpr time_span look_around_every{200e-6};
+  /// After this long, a nap's delay no longer matters.
+  static constexpr time_span restless_wait{2};
+  /// Each waking takes the core from the experts, so naps grow with the wait, but never so far that a
+  /// socket's buffer runs dry.
+  static constexpr double nap_share = 0.25;
+  static constexpr time_span longest_nap{1e-3};
+
+  batch prepared() const { return {wire_.sends, wire_.receives, current_.tag()}; }
+
+  void poison(const std::string& cause) noexcept {
+    if (poisoned()) return;
+    order_->fail(cause);
+    // An enqueued batch ends with its stream, so only one that was started can land later.
+    if (!abandon_transport() && batch_in_flight_) {
+      for (const auto& [peer, data, bytes] : wire_.sends)
+        in_flight_->unfinished.emplace_back(static_cast<const std::byte*>(data), bytes);
+      for (const auto& [peer, data, bytes] : wire_.receives)
+        in_flight_->unfinished.emplace_back(static_cast<const std::byte*>(data), bytes);
+      in_flight_->late_messages = true;
+    }
+    if (after_failure_) after_failure_();
+    in_flight_->poisoned = true;
+  }
+
+  bool abandon_transport() noexcept {
+    try {
+      return transport_->abandon();
+    } catch (...) {
+      return false;
+    }
+  }
+
+  int tag_sender(const std::uint64_t* word) const {
+    return std::ranges::find(wire_.receives, static_cast<const void*>(word), &incoming_message::data)->peer;
+  }
+
+  /// Whether this is the peer's first message in the list being prepared, which a tag goes ahead of.
+  bool first_of(int peer) { return std::exchange(last_listed_[peer], lists_) != lists_; }
+
+  template <class Message, class Byte>
+  std::int64_t append_pieces(std::vector<Message>& to, int peer, Byte* data, std::int64_t bytes,
+                             bool whole) const {
+    const bool cut = !whole && features_.network_message_bytes > 0 && nodes_.ranks() > 0 &&
+                     nodes_.node_of(peer) != nodes_.node_of(rank_);
+    const std::int64_t piece = cut ? features_.network_message_bytes : bytes;
+    for (std::int64_t start = 0; start < bytes; start += piece)
+      to.push_back({peer, data + start, std::min(piece, bytes - start)});
+    return ceil_div(bytes, piece);
+  }
+
+  /// Turns the caller's list into the one for the wire. Returns how many tags will be received.
+  int prepare(const message_list& messages, tag_words words, bool with_tags) {
+    constexpr std::int64_t word_bytes = sizeof(std::uint64_t);
+    wire_.clear();
+    ++lists_;
+    for (const auto& [peer, data, bytes] : messages.sends) {
+      if (with_tags && first_of(peer)) wire_.send(peer, words.sent, word_bytes);
+      counters_[peer].messages_sent +=
+          append_pieces(wire_.sends, peer, static_cast<const std::byte*>(data), bytes, messages.left_whole);
+      counters_[peer].bytes_sent += bytes;
+    }
+    ++lists_;
+    int tags = 0;
+    for (const auto& [peer, data, bytes] : messages.receives) {
+      if (with_tags && first_of(peer)) wire_.receive(peer, words.received + tags++, word_bytes);
+      counters_[peer].messages_received +=
+          append_pieces(wire_.receives, peer, static_cast<std::byte*>(data), bytes, messages.left_whole);
+      counters_[peer].bytes_received += bytes;
+    }
+    // Or else the first slow peer, long after the warm-up, would cause an allocation.
+    awaited_.reserve(wire_.sends.capacity() + wire_.receives.capacity());
+    return tags;
+  }
+
+  std::unique_ptr<any_transport> transport_;
+  std::shared_ptr<call_order> order_;
+  int rank_;
+  int size_;
+  transport_features features_;
+  time_span timeout_;
+  topology nodes_;
+  call current_;
+  bool background_ = false;
+  bool batch_in_flight_ = false;
+  std::function<void()> after_failure_;
+  std::shared_ptr<in_flight_work> in_flight_ = std::make_shared<in_flight_work>();
+  guarded_memory heap_{std::pmr::new_delete_resource(), in_flight_, false};
+  memory_block tags_;
+  message_list wire_;
+  std::vector<int> awaited_;
+  std::vector<peer_counters> counters_;
+  std::uint64_t lists_ = 0;
+  std::vector<std::uint64_t> last_listed_;
+};
+
+}  // namespace hmoe::detail

@@ -1,0 +1,48 @@
+// What a rank tells all the others when it gives up.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <string>
+#include <vector>
+
+#include <hmoe/detail/comm/call.hpp>
+
+namespace hmoe::detail {
+
+/// Why a rank stopped waiting.
+enum class stop_reason : std::uint8_t { deadline, mismatch, failure, heard_another };
+
+struct notice {
+  struct fixed_part {
+    int rank = 0;
+    stop_reason why = stop_reason::deadline;
+    call during{};
+    double timeout = 0;
+    bool arrived_late = false;  // it had hardly waited when it heard another
+    std::size_t awaited_count = 0;
+  };
+
+  fixed_part from;
+  std::vector<int> awaited;
+  std::string cause;  // of a failure; otherwise what the rank found wrong with its process, if anything
+
+  std::string encode() {
+    from.awaited_count = awaited.size();
+    return std::string(reinterpret_cast<const char*>(&from), sizeof from) +
+           std::string(reinterpret_cast<const char*>(awaited.data()), awaited.size() * sizeof(int)) + cause;
+  }
+
+  static notice decode(const std::string& bytes) {
+    notice heard;
+    std::memcpy(&heard.from, bytes.data(), sizeof heard.from);
+    heard.awaited.resize(heard.from.awaited_count);
+    const std::size_t list_bytes = heard.awaited.size() * sizeof(int);
+    bytes.copy(reinterpret_cast<char*>(heard.awaited.data()), list_bytes, sizeof heard.from);
+    heard.cause = bytes.substr(sizeof heard.from + list_bytes);
+    return heard;
+  }
+};
+
+}  // namespace hmoe::detail

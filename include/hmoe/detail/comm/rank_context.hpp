@@ -1,0 +1,212 @@
+// A rank's connection to its peers on one executor: messages, barriers and the memory that they use.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <hmoe/detail/comm/agreement.hpp>
+#include <hmoe/detail/comm/window.hpp>
+#include <hmoe/detail/comm/window_probe.hpp>
+#include <hmoe/detail/core/block_copy.hpp>
+#include <hmoe/detail/host/device_io.hpp>
+
+namespace hmoe::detail {
+
+/// A copy of a host table in the executor's memory. The copy is only sure to be complete after a
+/// `wait_for_stream`.
+template <class T>
+class table {
+ public:
+  table() = default;
+  template <class Link>
+  table(Link& owner, const std::vector<T>& values)
+      : host_(owner.host_memory(), std::ssize(values) * std::int64_t{sizeof(T)}, "a table") {
+    std::ranges::copy(values, host_.data<T>());
+    if constexpr (!Link::backend_type::is_host) {
+      device_ = memory_block(owner.memory(), host_.bytes(), "a table");
+      owner.backend().copy(device_.data(), host_.data(), host_.bytes());
+    }
+  }
+  T* data() const { return device_.bytes() > 0 ? device_.data<T>() : host_.data<T>(); }
+
+ private:
+  memory_block host_;
+  memory_block device_;
+};
+
+template <class Backend>
+class rank_context {
+ public:
+  using backend_type = Backend;
+
+  /// Collective. `agreed` must be the same on every rank.
+  rank_context(std::shared_ptr<Backend> backend, std::unique_ptr<any_transport> transport,
+               const exchange_options& options, option_list agreed)
+      : backend_(std::move(backend)),
+        peers_(std::move(transport), options.timeout),
+        memory_(std::make_shared<guarded_memory>(backend_->memory(), peers_.in_flight(), !Backend::is_host,
+                                                 courier<Backend>::resource_owner(backend_))),
+        host_memory_(
+            std::make_shared<guarded_memory>(Backend::host_memory(), peers_.in_flight(), !Backend::is_host)),
+        scratch_(memory_.get(), [this] { return io_->ready_to_free(); }) {
+    agreed.emplace_back("the executor", Backend::is_host ? "host" : "CUDA");
+    agree_on_options(peers_, options, std::move(agreed));
+    succeed_together(peers_,
+                     [&] { io_ = std::make_unique<courier<Backend>>(backend_, peers_, memory_.get()); });
+    if (!options.windows)
+      why_no_windows_ = "the windows option is off.";
+    else if (nodes().nodes() == size())
+      why_no_windows_ = "no two ranks share a node.";
+  }
+  rank_context(const rank_context&) = delete;
+  rank_context& operator=(const rank_context&) = delete;
+
+  Backend& backend() const { return *backend_; }
+  checked_transport& peers() { return peers_; }
+  int rank() const { return peers_.rank(); }
+  int size() const { return peers_.size(); }
+  const topology& nodes() const { return peers_.nodes(); }
+  int neighbours() const { return static_cast<int>(nodes().ranks_of(nodes().node_of(rank())).size()); }
+  int local_index() const { return nodes().local_index(rank()); }
+  guarded_memory* memory() const { return memory_.get(); }
+  guarded_memory* host_memory() const { return host_memory_.get(); }
+  /// For whatever may outlive the link, and still has memory to give back.
+  std::array<std::shared_ptr<void>, 2> keep_memory() const { return {memory_, host_memory_}; }
+  scratch_stack& scratch() { return scratch_; }
+  courier<Backend>& io() const { return *io_; }
+
+  /// Empty if windows are in use.
+  const std::string& why_no_windows() const { return why_no_windows_; }
+
+  /// Collective. Null, on all ranks, if windows are not in use or this one cannot be had.
+  std::unique_ptr<window<Backend>> open_window(std::int64_t bytes) {
+    return why_no_windows_.empty() ? window<Backend>::open(*backend_, peers_, bytes, why_no_windows_)
+                                   : nullptr;
+  }
+
+  /// Collective. Opens the window that barriers use, with `extra_bytes` after the mailboxes.
+  void open_barriers(std::int64_t extra_bytes) {
+    const std::int64_t mailbox_bytes = round_up(node_barrier::mailbox_bytes(neighbours()), block_alignment);
+    barrier_window_ = open_window(mailbox_bytes + extra_bytes);
+    if (!barrier_window_) return;
+    succeed_together(peers_, [&] {
+      std::vector<std::byte*> extras = barrier_window_->bases();
+      for (std::byte*& base : extras) base += mailbox_bytes;
+      mailboxes_ = {*this, barrier_window_->bases()};
+      extras_ = {*this, extras};
+      places_ = {*this, extras};
+      held_ = {*this, std::vector<std::uint64_t>(neighbours())};
+      backend_->zero(barrier_window_->data(), mailbox_bytes);
+      wait_for_stream(*backend_);
+    });
+    if constexpr (!Backend::is_host) {
+      if (const auto lost = probe_window(*this, next_barrier(extras_.data(), 0))) {
+        why_no_windows_ = cause_of(*lost);
+        barrier_window_.reset();
+      }
+    }
+  }
+
+  bool has_barriers() const { return barrier_window_ != nullptr; }
+  /// Each neighbour's extra bytes.
+  std::byte* const* extras() const { return extras_.data(); }
+  /// How many barriers this rank has entered, in the executor's memory.
+  const std::uint64_t* barriers_entered() const { return held_.data(); }
+
+  /// A barrier in the node. Returns a table of each neighbour's window plus the offset that it gave.
+  std::byte* const* barrier(Backend& on, std::byte* const* windows, std::int64_t offset) {
+    io_->barrier(on, next_barrier(windows, offset));
+    return places_.data();
+  }
+
+  /// A cleared list to fill before `exchange`.
+  message_list& messages() {
+    messages_.clear();
+    return messages_;
+  }
+
+  /// Moves the list's messages, which are in the executor's memory. Those to this rank itself are copied.
+  void exchange(Backend& on) {
+    auto receive = messages_.receives.begin();
+    for (const outgoing_message& send : messages_.sends) {
+      if (send.peer != rank()) continue;
+      while (receive->peer != rank()) ++receive;
+      on.copy((receive++)->data, send.data, send.bytes);
+    }
+    std::erase_if(messages_.sends, [&](const outgoing_message& message) { return message.peer == rank(); });
+    std::erase_if(messages_.receives,
+                  [&](const incoming_message& message) { return message.peer == rank(); });
+    io_->exchange(on, messages_);
+  }
+
+  void wait_for_stream(Backend& on) {
+    peers_.join();
+    io_->wait_for_stream(on);
+  }
+
+  void check_usable() {
+    peers_.check_usable();
+    io_->check();
+  }
+
+  /// Refuses a call that would need the host while a graph is being captured.
+  void check_capture(const Backend& on, const char* name, bool sends_messages) const {
+    require(!sends_messages || io_->can_capture() || !on.capturing(), name,
+            " cannot be captured in a graph: it sends messages, and this transport needs the host for that. "
+            "Use NCCL, or one node with windows.");
+  }
+
+  /// Runs `body` as the next collective call. If it throws, the object is poisoned and the peers are told.
+  template <class Body>
+  void collective(Backend& on, const call& which, const Body& body) {
+    peers_.join();
+    check_usable();
+    [[maybe_unused]] const typename courier<Backend>::range marked(name_of(which.what));
+    peers_.begin(which);
+    peers_.guarded([&] {
+      io_->begin_call(on);
+      body();
+      io_->finish_call(on);
+    });
+  }
+
+  std::vector<peer_counters> counters() {
+    std::vector<peer_counters> all = peers_.counters();
+    io_->add_waits(all);
+    return all;
+  }
+
+ private:
+  node_barrier next_barrier(std::byte* const* windows, std::int64_t offset) const {
+    return {.neighbours = neighbours(),
+            .self = local_index(),
+            .mailboxes = mailboxes_.data(),
+            .held = held_.data(),
+            .tag = peers_.current().tag(),
+            .offset = offset,
+            .windows = windows,
+            .places = places_.data()};
+  }
+
+  std::shared_ptr<Backend> backend_;
+  checked_transport peers_;
+  std::shared_ptr<guarded_memory> memory_;
+  std::shared_ptr<guarded_memory> host_memory_;
+  scratch_stack scratch_;
+  std::unique_ptr<courier<Backend>> io_;
+  std::string why_no_windows_;
+  std::unique_ptr<window<Backend>> barrier_window_;
+  table<std::byte*> mailboxes_;
+  table<std::byte*> extras_;
+  table<std::byte*> places_;
+  table<std::uint64_t> held_;
+  message_list messages_;
+};
+
+}  // namespace hmoe::detail

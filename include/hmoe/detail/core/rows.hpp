@@ -1,0 +1,151 @@
+// The jobs of the row primitives, which each executor implements: `scatter_rows`, `gather_rows`,
+// `weigh_rows`.
+//
+// An item is a token, or a token that a relay holds. It has a few addresses, one per choice. Scattering
+// copies the item's row to each address; gathering sums the rows at them. So dispatch and combine share their
+// tables.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include <hmoe/core/view.hpp>
+#include <hmoe/detail/values/element_type.hpp>
+
+namespace hmoe::detail {
+
+/// Rows whose element type is a run-time value.
+struct any_rows {
+  std::byte* data = nullptr;
+  std::int64_t rows = 0;
+  std::int64_t width = 0;
+  std::int64_t stride = 0;  // in bytes
+  element_type type = element_type::f32;
+
+  std::int64_t row_bytes() const { return width * size_of(type); }
+  matrix_view<std::byte> bytes() const { return {data, rows, row_bytes(), stride}; }
+  any_rows columns(std::int64_t first, std::int64_t count) const {
+    return {data == nullptr ? data : data + first * size_of(type), rows, count, stride, type};
+  }
+  template <class T>
+  HMOE_HOST_DEVICE T* row(std::int64_t index) const {
+    return reinterpret_cast<T*>(data + index * stride);
+  }
+};
+
+template <class T>
+matrix_view<std::byte> bytes_of(matrix_view<T> view) {
+  constexpr std::int64_t size = sizeof(T);
+  return {reinterpret_cast<std::byte*>(const_cast<std::remove_const_t<T>*>(view.data)), view.rows,
+          view.columns * size, view.stride * size};
+}
+
+template <element T>
+any_rows erase(matrix_view<T> view) {
+  const matrix_view<std::byte> raw = bytes_of(view);
+  return {raw.data, view.rows, view.columns, raw.stride, type_of<T>};
+}
+
+struct address {
+  // A target that is not negative is the local index of the neighbour whose inbox holds the row.
+  static constexpr std::int32_t nowhere = -1;
+  static constexpr std::int32_t staged = -2;        // the row is in a message
+  static constexpr std::int32_t staged_again = -3;  // an earlier choice of the item already put it there
+  static constexpr std::int32_t failed = -4;        // a bad id or an overflow: what it would return is NaN
+
+  std::int32_t target = nowhere;
+  std::int32_t row = 0;
+  float weight = 0;
+
+  HMOE_HOST_DEVICE bool in_inbox() const { return target >= 0; }
+  HMOE_HOST_DEVICE bool has_row() const { return target >= 0 || target == staged; }
+};
+
+/// Turns addresses into pointers. An inbox buffer starts with a float per row, and has its rows further on.
+struct row_places {
+  std::byte* const* buffers = nullptr;  // of the neighbours
+  std::int64_t values_offset = 0;
+  std::int64_t rows_offset = 0;
+  std::int64_t stride = 0;  // in the neighbours' buffers
+  std::byte* staging = nullptr;
+  std::int64_t staging_stride = 0;
+  int self = 0;
+  std::byte* own_rows = nullptr;  // perhaps the user's
+  std::int64_t own_stride = 0;
+  float* own_values = nullptr;
+
+  HMOE_HOST_DEVICE std::byte* row(address at) const {
+    if (at.target == self) return own_rows + at.row * own_stride;
+    return at.in_inbox() ? buffers[at.target] + rows_offset + at.row * stride
+                         : staging + at.row * staging_stride;
+  }
+  HMOE_HOST_DEVICE float* value(address at) const {
+    return (at.target == self ? own_values : reinterpret_cast<float*>(buffers[at.target] + values_offset)) +
+           at.row;
+  }
+  /// Every address and stride or-ed together, to find their common alignment.
+  std::uintptr_t alignment_bits() const {
+    return reinterpret_cast<std::uintptr_t>(own_rows) | reinterpret_cast<std::uintptr_t>(staging) |
+           static_cast<std::uintptr_t>(own_stride | stride | staging_stride | rows_offset);
+  }
+};
+
+struct item_addresses {
+  const address* all = nullptr;
+  std::int64_t items = 0;
+  int per_item = 0;
+  const std::int32_t* halted = nullptr;  // on a GPU: set after a failure, when the places cannot be trusted
+
+  HMOE_HOST_DEVICE const address* of(std::int64_t item) const { return all + item * per_item; }
+};
+
+/// Copies each item's bytes to its addresses, `column_offset` bytes into the rows, and its weights to their
+/// values.
+struct scatter_job {
+  item_addresses where;
+  row_places places;
+  matrix_view<const std::byte> source;
+  std::int64_t column_offset = 0;
+};
+
+/// As above, but writes packed FP8 rows.
+struct quantize_job {
+  item_addresses where;
+  row_places places;
+  any_rows source;
+};
+
+/// `output[item]` is the sum of the rows at its addresses, then `addend[item]` if given: in float32, in
+/// order, each term one fused multiply-add.
+struct gather_job {
+  item_addresses where;
+  row_places places;
+  any_rows output;
+  any_rows addend;
+  bool weighted = false;
+  bool wide_staging = false;  // staged rows are float32, and the other terms float16
+};
+
+/// Whether partial sums of this type must travel as float32. One may exceed float16's range although the
+/// total does not; bfloat16 has float32's range.
+constexpr bool needs_wide_partial_sums(element_type type) { return type == element_type::f16; }
+
+/// The NaN that a GPU's arithmetic gives.
+HMOE_HOST_DEVICE inline float failed_value() { return bits_as<float>(+float_magnitude_mask); }
+
+/// What a sum starts from: adding to -0 changes no value, so a sum of one term is an exact copy. An empty sum
+/// is +0.
+inline constexpr float sum_start = -0.0F;
+
+/// For each row below `*live_rows`: `dots` gets its dot product with `others`, if given; then the row is
+/// multiplied by its weight.
+struct weigh_job {
+  any_rows rows;
+  const std::int32_t* live_rows = nullptr;
+  const float* weights = nullptr;
+  any_rows others;
+  float* dots = nullptr;
+};
+
+}  // namespace hmoe::detail

@@ -1,0 +1,96 @@
+// The three kinds of step from which routing and planning are written once for both executors.
+//
+// `run(backend, steps...)` does the steps in order, and each sees what the earlier ones wrote. A GPU does a
+// chain of small steps in one launch. Bodies are copyable structs with a HMOE_HOST_DEVICE call operator.
+#pragma once
+
+#include <cstdint>
+
+#include <hmoe/detail/values/integer_math.hpp>
+
+namespace hmoe::detail {
+
+/// Calls `body(i)` for every i below `size`, in any order or all at once.
+template <class Body>
+struct each_step {
+  std::int64_t size;
+  Body body;
+};
+
+/// `sums[i]` becomes the sum of `value(j)` over j < i, for i up to and including `size`.
+/// Values are not negative, and sums saturate.
+template <class Value>
+struct scan_step {
+  std::int64_t size;
+  Value value;
+  std::int32_t* sums;
+};
+
+/// Stable ranking: `ordinals[i]` becomes the number of j < i with the same `key(j)`, and `counts[b]` the
+/// number of keys equal to b. Keys are below `bins`; a negative key is left out, and its ordinal unspecified.
+template <class Key>
+struct rank_step {
+  std::int64_t size;
+  std::int32_t bins;
+  Key key;
+  std::int32_t* ordinals;
+  std::int32_t* counts;
+};
+
+template <class Body>
+each_step<Body> each(std::int64_t size, const Body& body) {
+  return {size, body};
+}
+
+template <class Value>
+scan_step<Value> scan(std::int64_t size, const Value& value, std::int32_t* sums) {
+  return {size, value, sums};
+}
+
+template <class Key>
+rank_step<Key> rank_keys(std::int64_t size, std::int32_t bins, const Key& key, std::int32_t* ordinals,
+                         std::int32_t* counts) {
+  return {size, bins, key, ordinals, counts};
+}
+
+struct saturating_add {
+  HMOE_HOST_DEVICE std::int32_t operator()(std::int32_t a, std::int32_t b) const {
+    return static_cast<std::int32_t>(smaller<std::int64_t>(std::int64_t{a} + b, INT32_MAX));
+  }
+};
+
+/// The body that sets an array to one value.
+template <class T>
+struct fill_with {
+  T* values;
+  T value;
+  HMOE_HOST_DEVICE void operator()(std::int64_t i) const { values[i] = value; }
+};
+
+/// The value or key that is read from an array.
+struct read_from {
+  const std::int32_t* values;
+  HMOE_HOST_DEVICE std::int32_t operator()(std::int64_t i) const { return values[i]; }
+};
+
+// Integer sums and minima are the same in any order, so these atomics keep results repeatable.
+HMOE_HOST_DEVICE inline void atomic_add(std::int32_t* target, std::int32_t value) {
+#ifdef __CUDA_ARCH__
+  atomicAdd(target, value);
+#else
+  __atomic_fetch_add(target, value, __ATOMIC_RELAXED);
+#endif
+}
+
+HMOE_HOST_DEVICE inline void atomic_min(std::int32_t* target, std::int32_t value) {
+#ifdef __CUDA_ARCH__
+  atomicMin(target, value);
+#else
+  std::int32_t seen = __atomic_load_n(target, __ATOMIC_RELAXED);
+  while (value < seen &&
+         !__atomic_compare_exchange_n(target, &seen, value, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+  }
+#endif
+}
+
+}  // namespace hmoe::detail

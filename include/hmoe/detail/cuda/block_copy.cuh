@@ -1,0 +1,25 @@
+// Launches the reordering of blocks.
+#pragma once
+
+#include <cstdint>
+
+#include <hmoe/detail/cuda/backend.hpp>
+#include <hmoe/detail/kernels/block_copy.cuh>
+
+namespace hmoe::detail {
+
+/// For a grid-stride loop over work for `warps` warps.
+inline launch_shape shape_for_warps(const cuda_backend& backend, std::int64_t warps) {
+  const int threads = backend.capped() ? kernels::most_row_threads : kernels::row_threads;
+  return {.blocks = backend.blocks_for(warps, threads / kernels::warp_size), .threads = threads};
+}
+
+template <class Locate>
+void copy_blocks(cuda_backend& backend, std::int64_t count, std::int64_t largest_bytes,
+                 const Locate& locate) {
+  const std::int64_t pieces = ceil_div(largest_bytes, kernels::piece_bytes);
+  backend.launch<&kernels::copy_blocks<Locate>>(shape_for_warps(backend, count * pieces), count, pieces,
+                                                locate);
+}
+
+}  // namespace hmoe::detail

@@ -1,0 +1,103 @@
+// Launches the row primitives, with the widest moves that the addresses allow.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include <hmoe/detail/cuda/block_copy.cuh>
+#include <hmoe/detail/kernels/gather.cuh>
+#include <hmoe/detail/kernels/gather_wide.cuh>
+#include <hmoe/detail/kernels/scatter.cuh>
+#include <hmoe/detail/kernels/weigh.cuh>
+
+namespace hmoe::detail {
+
+template <class Byte>
+std::uintptr_t alignment_bits(matrix_view<Byte> rows) {
+  return reinterpret_cast<std::uintptr_t>(rows.data) |
+         static_cast<std::uintptr_t>(rows.stride | rows.columns);
+}
+
+/// Calls `visitor(T{}, std::bool_constant<aligned>{})`.
+template <class Visitor>
+void with_pack(element_type type, std::uintptr_t addresses, const Visitor& visitor) {
+  with_element(type, [&](auto value) {
+    if (addresses % kernels::widest_load == 0)
+      visitor(value, std::true_type{});
+    else
+      visitor(value, std::false_type{});
+  });
+}
+
+// The backend is a template parameter so that only programs that dispatch compile these kernels.
+template <class Backend>
+concept is_cuda = std::is_same_v<Backend, cuda_backend>;
+
+template <class Word, is_cuda Backend>
+void scatter_words(Backend& backend, const scatter_job& job) {
+  const std::int64_t pieces =
+      ceil_div(job.source.columns / std::int64_t{sizeof(Word)}, kernels::lane_words<Word>::warp_words);
+  backend.template launch<&kernels::scatter_rows<Word>>(shape_for_warps(backend, job.where.items * pieces),
+                                                        job, pieces);
+}
+
+template <is_cuda Backend>
+void scatter_rows(Backend& backend, const scatter_job& job) {
+  const std::uintptr_t addresses =
+      job.places.alignment_bits() | alignment_bits(job.source) | job.column_offset;
+  if (addresses % sizeof(uint4) == 0)
+    scatter_words<uint4>(backend, job);
+  else if (addresses % sizeof(std::uint32_t) == 0)
+    scatter_words<std::uint32_t>(backend, job);
+  else if (addresses % sizeof(std::uint16_t) == 0)
+    scatter_words<std::uint16_t>(backend, job);
+  else
+    scatter_words<std::uint8_t>(backend, job);
+}
+
+template <is_cuda Backend>
+void scatter_rows(Backend& backend, const quantize_job& job) {
+  const std::int64_t pieces = ceil_div(job.source.width, kernels::quantized_piece);
+  with_pack(job.source.type, alignment_bits(job.source.bytes()),
+            [&]<class T, bool Aligned>(T, std::bool_constant<Aligned>) {
+              backend.template launch<&kernels::quantize_rows<T, Aligned>>(
+                  shape_for_warps(backend, job.where.items * pieces), job, pieces);
+            });
+}
+
+template <bool Aligned, is_cuda Backend>
+void gather_wide_rows(Backend& backend, const gather_job& job) {
+  const std::int64_t pieces = ceil_div(job.output.width, kernels::wide_piece_columns);
+  backend.template launch<&kernels::gather_wide_rows<Aligned>>(
+      shape_for_warps(backend, job.where.items * pieces), job, pieces);
+}
+
+template <is_cuda Backend>
+void gather_rows(Backend& backend, const gather_job& job) {
+  const std::uintptr_t addresses =
+      job.places.alignment_bits() | alignment_bits(job.output.bytes()) | alignment_bits(job.addend.bytes());
+  if (job.wide_staging) {
+    // Float32 output may be whole packs where the float16 terms are not.
+    if (addresses % kernels::widest_load == 0 && job.output.width % kernels::wide_lane_columns == 0)
+      gather_wide_rows<true>(backend, job);
+    else
+      gather_wide_rows<false>(backend, job);
+    return;
+  }
+  const std::int64_t pieces = ceil_div(job.output.row_bytes(), kernels::gathered_piece_bytes);
+  with_pack(job.output.type, addresses, [&]<class T, bool Aligned>(T, std::bool_constant<Aligned>) {
+    backend.template launch<&kernels::gather_rows<T, Aligned>>(
+        shape_for_warps(backend, job.where.items * pieces), job, pieces);
+  });
+}
+
+template <is_cuda Backend>
+void weigh_rows(Backend& backend, const weigh_job& job) {
+  with_pack(job.rows.type, alignment_bits(job.rows.bytes()) | alignment_bits(job.others.bytes()),
+            [&]<class T, bool Aligned>(T, std::bool_constant<Aligned>) {
+              backend.template launch<&kernels::weigh_rows<T, Aligned>>(
+                  shape_for_warps(backend, job.rows.rows), job);
+            });
+}
+
+}  // namespace hmoe::detail

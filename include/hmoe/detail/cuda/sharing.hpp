@@ -1,0 +1,105 @@
+// Windows on GPUs: CUDA IPC between processes, and peer access between threads.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+#include <hmoe/detail/core/deadline.hpp>
+#include <hmoe/detail/core/deferred_release.hpp>
+#include <hmoe/detail/core/sharing.hpp>
+#include <hmoe/detail/cuda/backend.hpp>
+#include <hmoe/detail/cuda/importer_list.hpp>
+
+namespace hmoe::detail {
+
+template <>
+struct sharing<cuda_backend> {
+  struct handle {
+    cudaIpcMemHandle_t memory;
+    segment_name importers;
+    int device;
+  };
+
+  /// Ranks that destroy together are within this of each other.
+  static constexpr time_span longest_wait{0.2};
+
+  class block {
+   public:
+    // IPC exports whole cudaMalloc blocks, so this cannot come from the user's resource.
+    block(cuda_backend& backend, const block_terms& terms)
+        : name_{.memory = {}, .importers = {}, .device = backend.device()} {
+      deferred_releases::sweep(current_device());
+      memory_ = std::make_shared<memory_block>(device_memory(), terms.bytes, "a window");
+      if (!terms.for_other_processes) return;
+      check_cuda(cudaIpcGetMemHandle(&name_.memory, memory_->data()),
+                 "to export memory to the node's other ranks");
+      importers_ = std::make_shared<importer_list>(terms);
+      name_.importers = importers_->name();
+    }
+    block(const block&) = delete;
+    block& operator=(const block&) = delete;
+    /// The last holder may be another GPU's thread, and a peer's process may still have it mapped.
+    ~block() {
+      const auto unmapped = [importers = importers_] { return !importers || importers->empty(); };
+      poll_for(longest_wait, unmapped);
+      deferred_releases::add({.held = std::move(memory_), .ready = unmapped, .device = name_.device});
+      deferred_releases::sweep(current_device());
+    }
+
+    std::byte* data() const { return memory_->data(); }
+    handle name() const { return name_; }
+    void close_name() {
+      if (importers_) importers_->close_name();
+    }
+    static void claim() {}
+
+   private:
+    std::shared_ptr<memory_block> memory_;
+    handle name_;
+    std::shared_ptr<importer_list> importers_;
+  };
+
+  class mapping {
+   public:
+    mapping(cuda_backend& /*backend*/, const handle& name) : importers_(name.importers) {
+      check_cuda(cudaIpcOpenMemHandle(&data_, name.memory, cudaIpcMemLazyEnablePeerAccess),
+                 "to map a peer's memory, which needs peer access between the GPUs");
+    }
+    mapping(const mapping&) = delete;
+    mapping& operator=(const mapping&) = delete;
+    ~mapping() {
+      if (cudaIpcCloseMemHandle(data_) != cudaSuccess) cudaGetLastError();
+    }
+
+    std::byte* data() const { return static_cast<std::byte*>(data_); }
+
+   private:
+    importer_list importers_;
+    void* data_ = nullptr;
+  };
+
+  static std::uint64_t queue_of(cuda_backend& backend) {
+    if (backend.stream() == cudaStreamPerThread) return 0;
+    const cudaStream_t stream = backend.stream() == nullptr ? cudaStreamLegacy : backend.stream();
+    return mix(reinterpret_cast<std::uintptr_t>(stream), backend.device()) | 1;
+  }
+
+  static void reach(cuda_backend& backend, const handle& name) {
+    if (name.device == backend.device()) return;
+    int reachable = 0;
+    check_cuda(cudaDeviceCanAccessPeer(&reachable, backend.device(), name.device), "to query peer access");
+    if (reachable == 0)
+      fail(errc::backend, "GPU ", backend.device(), " has no peer access to GPU ", name.device, ".");
+    const cudaError_t status = cudaDeviceEnablePeerAccess(name.device, 0);
+    if (status == cudaErrorPeerAccessAlreadyEnabled)
+      cudaGetLastError();
+    else
+      check_cuda(status, "to enable peer access");
+  }
+};
+
+}  // namespace hmoe::detail

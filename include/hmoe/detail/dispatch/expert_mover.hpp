@@ -1,0 +1,205 @@
+// Moves a row per slot from one placement to another, or sums it over replicas. An expert crosses the network
+// once per node either way.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <tuple>
+#include <vector>
+
+#include <hmoe/detail/comm/rank_context.hpp>
+#include <hmoe/detail/core/rows.hpp>
+#include <hmoe/detail/core/steps.hpp>
+#include <hmoe/detail/dispatch/slot_map.hpp>
+
+namespace hmoe::detail {
+
+/// By column.
+template <class T>
+struct sum_of_rows {
+  matrix_view<const T> rows;
+  matrix_view<const float> wide_rows;  // partial sums, added last
+  std::byte* total;
+  bool wide_total;
+
+  HMOE_HOST_DEVICE void operator()(std::int64_t column) const {
+    float sum = sum_start;
+    for (std::int64_t row = 0; row < rows.rows; ++row) sum += static_cast<float>(rows(row, column));
+    for (std::int64_t row = 0; row < wide_rows.rows; ++row) sum += wide_rows(row, column);
+    if (wide_total)
+      reinterpret_cast<float*>(total)[column] = sum;
+    else
+      reinterpret_cast<T*>(total)[column] = T(sum);
+  }
+};
+
+/// A placement with this rank's rows of it.
+struct slot_rows {
+  const placement& where;
+  matrix_view<std::byte> rows;
+};
+
+/// Every rank walks all experts in the same order, so messages between two ranks match.
+template <class Backend>
+class expert_mover {
+ public:
+  explicit expert_mover(rank_context<Backend>& ranks) : context_(ranks) {}
+
+  void move(Backend& on, const slot_rows& from, const slot_rows& to) {
+    list_holders(from, sources_);
+    list_holders(to, targets_);
+    spread(on, to.where.experts(), to.rows.columns);
+  }
+
+  void sum(Backend& on, const slot_rows& from, const slot_rows& to, element_type type) {
+    list_holders(from, sources_);
+    list_holders(to, targets_);
+    scratch_frame frame(context_.scratch());
+    reduce(on, frame, to.where.experts(), to.rows.columns, type, true);
+    reduce(on, frame, to.where.experts(), to.rows.columns, type, false);
+    spread(on, to.where.experts(), to.rows.columns);
+  }
+
+ private:
+  struct holder {
+    std::int32_t expert;
+    int node;
+    int rank;
+    std::int32_t slot;
+    std::byte* row;     // on this rank only
+    bool wide = false;  // a partial sum in float32
+  };
+  using holders = std::span<const holder>;
+  struct pending_sum {
+    matrix_view<std::byte> terms;
+    matrix_view<float> wide_terms;
+    holder total;
+  };
+
+  void list_holders(const slot_rows& table, std::vector<holder>& list) const {
+    list.clear();
+    for (int rank = 0; rank < context_.size(); ++rank) {
+      std::int32_t slot = 0;
+      for (const std::int32_t expert : table.where.experts_of(rank)) {
+        list.push_back({expert, context_.nodes().node_of(rank), rank, slot,
+                        rank == context_.rank() ? table.rows.row(slot) : nullptr});
+        ++slot;
+      }
+    }
+    std::ranges::sort(list, {}, [](const holder& h) { return std::tuple(h.expert, h.node, h.rank, h.slot); });
+  }
+
+  static holders of_expert(holders all, std::int32_t expert) {
+    return std::ranges::equal_range(all, expert, {}, &holder::expert);
+  }
+  static holders in_node(holders all, int node) {
+    return std::ranges::equal_range(all, node, {}, &holder::node);
+  }
+
+  void pass(message_list& messages, const holder& from, int to_rank, std::byte* to_row,
+            std::int64_t bytes) const {
+    if (from.rank == to_rank && from.row == to_row) return;  // it stays where it is
+    if (from.rank == context_.rank()) messages.send(to_rank, from.row, bytes);
+    if (to_rank == context_.rank()) messages.receive(from.rank, to_row, bytes);
+  }
+
+  /// First to one target in each node that lacks the expert, and then within the nodes.
+  void spread(Backend& on, std::int32_t experts, std::int64_t bytes) {
+    for (const bool across_nodes : {true, false}) {
+      message_list& messages = context_.messages();
+      for (std::int32_t expert = 0; expert < experts; ++expert) {
+        const holders sources = of_expert(sources_, expert);
+        const holders targets = of_expert(targets_, expert);
+        for (const holder& target : targets) {
+          const holders near = in_node(sources, target.node);
+          const holder& first_here = in_node(targets, target.node).front();
+          if ((near.empty() && &target == &first_here) != across_nodes) continue;
+          const holder* source = &first_here;
+          if (across_nodes)
+            source = &sources[target.node % sources.size()];
+          else if (!near.empty())
+            source = nearest(near, target);
+          pass(messages, *source, target.rank, target.row, bytes);
+        }
+      }
+      context_.exchange(on);
+    }
+  }
+
+  static const holder* nearest(holders near, const holder& target) {
+    const holders own = std::ranges::equal_range(near, target.rank, {}, &holder::rank);
+    const auto same_slot = std::ranges::lower_bound(own, target.slot, {}, &holder::slot);
+    if (same_slot != own.end() && same_slot->slot == target.slot) return &*same_slot;
+    return own.empty() ? &near.front() : &own.front();
+  }
+
+  /// Replaces each expert's sources, or those of each of its nodes, by their sum. The last sum is in its
+  /// first target.
+  void reduce(Backend& on, scratch_frame& frame, std::int32_t experts, std::int64_t bytes, element_type type,
+              bool by_node) {
+    message_list& messages = context_.messages();
+    reduced_.clear();
+    sums_.clear();
+    const std::int64_t width = bytes / size_of(type);
+    for (std::int32_t expert = 0; expert < experts; ++expert) {
+      const holder& root = of_expert(targets_, expert).front();
+      for (holders left = of_expert(sources_, expert); !left.empty();) {
+        const holders group = by_node ? in_node(left, left.front().node) : left;
+        left = left.subspan(group.size());
+        // The root's own node sends straight to it, in the second round.
+        if ((group.size() == 1 && !group.front().wide) || (by_node && group.front().node == root.node)) {
+          reduced_.insert(reduced_.end(), group.begin(), group.end());
+          continue;
+        }
+        reduced_.push_back(
+            collect(messages, frame, group, by_node ? group.front() : root, by_node, width, type));
+      }
+    }
+    context_.exchange(on);
+    with_element(type, [&]<class T>(T) {
+      for (const pending_sum& job : sums_) {
+        run(on,
+            each(width, sum_of_rows<T>{{reinterpret_cast<const T*>(job.terms.data), job.terms.rows, width},
+                                       job.wide_terms,
+                                       job.total.row,
+                                       job.total.wide}));
+      }
+    });
+    sources_.swap(reduced_);
+  }
+
+  /// Lists the messages that bring `group` to the rank of `total`, and there its sum. A partial sum gets a
+  /// row of scratch.
+  holder collect(message_list& messages, scratch_frame& frame, holders group, holder total, bool partial,
+                 std::int64_t width, element_type type) {
+    const bool mine = total.rank == context_.rank();
+    const auto take = [&](std::int64_t bytes) {
+      return mine && bytes > 0 ? frame.take<std::byte>(bytes, "summing replicas").data : nullptr;
+    };
+    const std::int64_t bytes = width * size_of(type);
+    const std::int64_t wide_bytes = width * std::int64_t{sizeof(float)};
+    if (partial) {
+      total.wide = needs_wide_partial_sums(type);
+      total.row = take(total.wide ? wide_bytes : bytes);
+    }
+    const std::int64_t wide_count = std::ranges::count(group, true, &holder::wide);
+    matrix_view<std::byte> terms{take((std::ssize(group) - wide_count) * bytes), 0, bytes};
+    matrix_view<std::byte> wide_terms{take(wide_count * wide_bytes), 0, wide_bytes};
+    for (const holder& term : group) {
+      matrix_view<std::byte>& list = term.wide ? wide_terms : terms;
+      pass(messages, term, total.rank, list.slice(list.rows++, 1).data, list.columns);
+    }
+    if (mine) sums_.push_back({terms, {reinterpret_cast<float*>(wide_terms.data), wide_count, width}, total});
+    return total;
+  }
+
+  rank_context<Backend>& context_;
+  std::vector<holder> sources_;
+  std::vector<holder> targets_;
+  std::vector<holder> reduced_;
+  std::vector<pending_sum> sums_;
+};
+
+}  // namespace hmoe::detail

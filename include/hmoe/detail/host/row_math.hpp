@@ -1,0 +1,73 @@
+// Arithmetic on one row, in portable code. The AVX2 versions give the same bits, and leave their tails to
+// these.
+#pragma once
+
+#include <array>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+
+#include <hmoe/detail/core/rows.hpp>
+#include <hmoe/detail/values/fp8_row.hpp>
+
+namespace hmoe::detail {
+
+struct term {
+  const std::byte* row;
+  float weight;
+  bool wide;  // in a mixed sum: float32, among terms of a narrower type
+};
+
+/// Independent sums: enough to fill four AVX2 registers, and to let a compiler vectorise the portable loops.
+inline constexpr int row_lanes = 32;
+using lane_sums = std::array<float, row_lanes>;
+
+template <class T>
+void add_term(lane_sums& sums, const term& next, std::int64_t first, std::int64_t lanes) {
+  const T* const row = reinterpret_cast<const T*>(next.row) + first;
+  for (std::int64_t lane = 0; lane < lanes; ++lane)
+    sums[lane] = std::fma(next.weight, static_cast<float>(row[lane]), sums[lane]);
+}
+
+/// Terms are of type `T`; with `Mixed`, some may be wide.
+template <class T, bool Mixed, class Output>
+void sum_rows(const term* terms, int count, std::int64_t first, std::int64_t width, Output* output) {
+  for (; first < width; first += row_lanes) {
+    const std::int64_t lanes = smaller<std::int64_t>(row_lanes, width - first);
+    lane_sums sums;
+    sums.fill(sum_start);
+    for (int i = 0; i < count; ++i) {
+      if (Mixed && terms[i].wide)
+        add_term<float>(sums, terms[i], first, lanes);
+      else
+        add_term<T>(sums, terms[i], first, lanes);
+    }
+    for (std::int64_t lane = 0; lane < lanes; ++lane) output[first + lane] = Output(sums[lane]);
+  }
+}
+
+/// Adds the products from column `first` on to their lanes, and returns the total.
+template <class T>
+float finish_dot(lane_sums sums, const T* a, const T* b, std::int64_t first, std::int64_t width) {
+  for (std::int64_t i = first; i < width; ++i) {
+    sums[i % row_lanes] = std::fma(static_cast<float>(a[i]), static_cast<float>(b[i]), sums[i % row_lanes]);
+  }
+  for (int half = row_lanes / 2; half > 0; half /= 2) {
+    for (int lane = 0; lane < half; ++lane) sums[lane] += sums[lane + half];
+  }
+  return sums[0];
+}
+
+/// Quantises one run, and returns its scale.
+template <class T>
+float quantize_group(const T* values, std::int64_t count, float8_e4m3* codes) {
+  float largest = 0;
+  for (std::int64_t i = 0; i < count; ++i)
+    largest = larger(largest, std::fabs(static_cast<float>(values[i])));
+  const fp8_scaling scaling(largest);
+  for (std::int64_t i = 0; i < count; ++i)
+    codes[i] = float8_e4m3(static_cast<float>(values[i]) * scaling.multiplier);
+  return scaling.scale;
+}
+
+}  // namespace hmoe::detail

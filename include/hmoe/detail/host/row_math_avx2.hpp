@@ -1,0 +1,170 @@
+// Arithmetic on one row with AVX2, FMA and F16C.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include <hmoe/detail/host/backend.hpp>
+#include <hmoe/detail/host/row_math.hpp>
+
+#ifdef HMOE_DETAIL_AVX2
+namespace hmoe::detail::avx2_rows {
+
+inline constexpr std::int64_t floats = sizeof(__m256) / sizeof(float);
+
+HMOE_DETAIL_AVX2 inline __m256 load(const float* from) { return _mm256_loadu_ps(from); }
+HMOE_DETAIL_AVX2 inline __m256 load(const float16* from) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+}
+HMOE_DETAIL_AVX2 inline __m256 load(const bfloat16* from) {
+  return _mm256_castsi256_ps(
+      _mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))), 16));
+}
+
+HMOE_DETAIL_AVX2 inline __m256i is_nan(__m256 values) {
+  return _mm256_castps_si256(_mm256_cmp_ps(values, values, _CMP_UNORD_Q));
+}
+
+template <int Shift>
+HMOE_DETAIL_AVX2 __m256i shift_to_nearest_even(__m256i bits) {
+  const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, Shift), _mm256_set1_epi32(1));
+  return _mm256_srli_epi32(
+      _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32((1 << (Shift - 1)) - 1)), odd), Shift);
+}
+
+HMOE_DETAIL_AVX2 inline __m128i narrow_to_16(__m256i words) {
+  return _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+}
+
+HMOE_DETAIL_AVX2 inline void store(float* to, __m256 values) { _mm256_storeu_ps(to, values); }
+HMOE_DETAIL_AVX2 inline void store(float16* to, __m256 values) {
+  const __m256 one_nan = _mm256_castsi256_ps(_mm256_set1_epi32(float_magnitude_mask));
+  values = _mm256_blendv_ps(values, one_nan, _mm256_castsi256_ps(is_nan(values)));
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+HMOE_DETAIL_AVX2 inline void store(bfloat16* to, __m256 values) {
+  const __m256i rounded = shift_to_nearest_even<16>(_mm256_castps_si256(values));
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
+                   narrow_to_16(_mm256_blendv_epi8(rounded, _mm256_set1_epi32(nan16), is_nan(values))));
+}
+
+/// `narrow_magnitude<3, 7>` and the constructor of `float8_e4m3`, eight at a time.
+HMOE_DETAIL_AVX2 inline void store(float8_e4m3* to, __m256 values) {
+  using format = narrow_format<3, 7>;
+  constexpr int nan = 0x7f;
+  constexpr int sign = 0x80;
+  const __m256i bits = _mm256_castps_si256(values);
+  const __m256i magnitude = _mm256_and_si256(bits, _mm256_set1_epi32(float_magnitude_mask));
+  const __m256i normal = shift_to_nearest_even<format::dropped_bits>(
+      _mm256_sub_epi32(magnitude, _mm256_set1_epi32(format::rebias)));
+  const __m256i step = _mm256_set1_epi32(format::subnormal_rounder);
+  const __m256i subnormal = _mm256_sub_epi32(
+      _mm256_castps_si256(_mm256_add_ps(_mm256_castsi256_ps(magnitude), _mm256_castsi256_ps(step))), step);
+  __m256i code = _mm256_blendv_epi8(normal, subnormal,
+                                    _mm256_cmpgt_epi32(_mm256_set1_epi32(format::least_normal), magnitude));
+  code = _mm256_or_si256(_mm256_min_epi32(code, _mm256_set1_epi32(nan - 1)),
+                         _mm256_and_si256(_mm256_srli_epi32(bits, 24), _mm256_set1_epi32(sign)));
+  const __m128i halves = narrow_to_16(_mm256_blendv_epi8(code, _mm256_set1_epi32(nan), is_nan(values)));
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packus_epi16(halves, halves));
+}
+
+/// `row_lanes` floats. Named, because compilers keep an array in memory unless they unroll its loops.
+struct lanes {
+  __m256 a, b, c, d;
+
+  HMOE_DETAIL_AVX2 static lanes all(float value) {
+    const __m256 same = _mm256_set1_ps(value);
+    return {same, same, same, same};
+  }
+  template <class T>
+  HMOE_DETAIL_AVX2 static lanes read(const T* from) {
+    return {load(from), load(from + floats), load(from + 2 * floats), load(from + 3 * floats)};
+  }
+  template <class T>
+  HMOE_DETAIL_AVX2 void write(T* to) const {
+    store(to, a);
+    store(to + floats, b);
+    store(to + 2 * floats, c);
+    store(to + 3 * floats, d);
+  }
+  HMOE_DETAIL_AVX2 void add_product(const lanes& x, const lanes& y) {
+    a = _mm256_fmadd_ps(x.a, y.a, a);
+    b = _mm256_fmadd_ps(x.b, y.b, b);
+    c = _mm256_fmadd_ps(x.c, y.c, c);
+    d = _mm256_fmadd_ps(x.d, y.d, d);
+  }
+};
+static_assert(sizeof(lanes) == sizeof(lane_sums));
+
+template <class T>
+HMOE_DETAIL_AVX2 inline void add_term(lanes& sums, const term& next, std::int64_t first) {
+  // Hardware prefetchers lose track of many streams, and stop at each page's end.
+  constexpr std::int64_t prefetch_bytes = 512;
+  const T* const row = reinterpret_cast<const T*>(next.row) + first;
+  __builtin_prefetch(reinterpret_cast<const char*>(row) + prefetch_bytes);
+  sums.add_product(lanes::all(next.weight), lanes::read(row));
+}
+
+template <class T, bool Mixed, class Output>
+HMOE_DETAIL_AVX2 void sum_rows(const term* terms, int count, std::int64_t width, Output* output) {
+  std::int64_t first = 0;
+  for (; first + row_lanes <= width; first += row_lanes) {
+    lanes sums = lanes::all(sum_start);
+    for (int i = 0; i < count; ++i) {
+      if (Mixed && terms[i].wide)
+        add_term<float>(sums, terms[i], first);
+      else
+        add_term<T>(sums, terms[i], first);
+    }
+    sums.write(output + first);
+  }
+  detail::sum_rows<T, Mixed>(terms, count, first, width, output);
+}
+
+template <class T>
+HMOE_DETAIL_AVX2 float dot(const T* a, const T* b, std::int64_t width) {
+  lanes sums = lanes::all(0);
+  std::int64_t first = 0;
+  for (; first + row_lanes <= width; first += row_lanes)
+    sums.add_product(lanes::read(a + first), lanes::read(b + first));
+  lane_sums so_far;
+  sums.write(so_far.data());
+  return finish_dot(so_far, a, b, first, width);
+}
+
+/// Of one whole run.
+template <class T>
+HMOE_DETAIL_AVX2 float quantize_group(const T* values, float8_e4m3* codes) {
+  const __m256 magnitude_mask = _mm256_castsi256_ps(_mm256_set1_epi32(float_magnitude_mask));
+  __m256 maxima = _mm256_setzero_ps();
+  // This operand order skips NaN.
+  for (std::int64_t i = 0; i < fp8_group; i += floats)
+    maxima = _mm256_max_ps(_mm256_and_ps(load(values + i), magnitude_mask), maxima);
+  std::array<float, floats> by_lane;
+  store(by_lane.data(), maxima);
+  float largest = 0;
+  for (const float lane : by_lane) largest = larger(largest, lane);
+  const fp8_scaling scaling(largest);
+  for (std::int64_t i = 0; i < fp8_group; i += floats)
+    store(codes + i, _mm256_mul_ps(load(values + i), _mm256_set1_ps(scaling.multiplier)));
+  return scaling.scale;
+}
+
+/// Copies past the cache, which saves reading each destination line first. Follow with `_mm_sfence`.
+HMOE_DETAIL_AVX2 inline void stream_copy(std::byte* to, const std::byte* from, std::int64_t bytes) {
+  constexpr std::int64_t line = 2 * sizeof(__m256i);
+  std::int64_t done = smaller<std::int64_t>(bytes, -reinterpret_cast<std::intptr_t>(to) & (line - 1));
+  std::memcpy(to, from, done);
+  for (; done + line <= bytes; done += line) {
+    const auto* const source = reinterpret_cast<const __m256i*>(from + done);
+    auto* const target = reinterpret_cast<__m256i*>(to + done);
+    _mm256_stream_si256(target, _mm256_loadu_si256(source));
+    _mm256_stream_si256(target + 1, _mm256_loadu_si256(source + 1));
+  }
+  std::memcpy(to + done, from + done, bytes - done);
+}
+
+}  // namespace hmoe::detail::avx2_rows
+#endif

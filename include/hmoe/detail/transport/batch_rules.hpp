@@ -1,0 +1,322 @@
+// The part of the conformance suite that drives a transport directly, with batches of host memory.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <future>
+#include <memory>
+#include <memory_resource>
+#include <optional>
+#include <set>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include <hmoe/detail/comm/checked_transport.hpp>
+
+namespace hmoe::detail {
+
+[[noreturn]] inline void break_rule(const char* rule, const std::string& evidence) {
+  throw error(errc::backend, text("the transport breaks the rule that ", rule, ": ", evidence));
+}
+
+/// A batch whose every byte says which message it belongs to, with a guard byte on both sides of each
+/// message.
+class marked_batch {
+ public:
+  /// Both sides list the same `label` and `bytes` for a message.
+  struct item {
+    int peer;
+    std::int64_t bytes;
+    std::uint64_t label = 0;
+  };
+
+  marked_batch(std::pmr::memory_resource* memory, int rank, const std::vector<item>& sends,
+               const std::vector<item>& receives)
+      : rank_(rank), expected_(receives) {
+    std::int64_t total = 1;
+    for (const item& message : sends) total += message.bytes + 1;
+    for (const item& message : receives) total += message.bytes + 1;
+    block_ = memory_block(memory, total, "the conformance suite; lower large_message_bytes");
+    std::fill_n(block_.data(), total, guard);
+    std::byte* next = block_.data() + 1;
+    for (const item& message : sends) {
+      for (std::int64_t i = 0; i < message.bytes; ++i) next[i] = mark(rank, message.peer, message.label, i);
+      list_.send(message.peer, std::exchange(next, next + message.bytes + 1), message.bytes);
+    }
+    sent_bytes_ = next - block_.data();
+    for (const item& message : receives)
+      list_.receive(message.peer, std::exchange(next, next + message.bytes + 1), message.bytes);
+  }
+
+  batch tagged(std::uint64_t tag) const { return {list_.sends, list_.receives, tag}; }
+  std::vector<std::byte> snapshot() const { return {block_.data(), block_.data() + block_.bytes()}; }
+
+  /// Once the batch is done. Reuses the sent memory, and says what is wrong with the rest, if anything.
+  std::string inspect() const {
+    std::fill_n(block_.data(), sent_bytes_, guard);
+    for (std::size_t index = 0; index < expected_.size(); ++index) {
+      const auto [peer, bytes, label] = expected_[index];
+      const auto* const data = static_cast<const std::byte*>(list_.receives[index].data);
+      for (std::int64_t i = 0; i < bytes; ++i) {
+        if (data[i] != mark(peer, rank_, label, i))
+          return text("byte ", i, " of a ", bytes, "-byte message from rank ", peer, " is wrong.");
+      }
+      if (data[-1] != guard || data[bytes] != guard)
+        return text("a byte beside a ", bytes, "-byte message from rank ", peer, " was overwritten.");
+    }
+    return "";
+  }
+
+ private:
+  /// No mark has the top bit.
+  static constexpr std::byte guard{0xEE};
+  static constexpr std::uint64_t mark_bits = 0x7F;
+
+  static std::byte mark(int from, int to, std::uint64_t label, std::int64_t index) {
+    return static_cast<std::byte>(mix(mix(mix(from, to), label), index) & mark_bits);
+  }
+
+  int rank_;
+  std::vector<item> expected_;
+  memory_block block_;
+  std::int64_t sent_bytes_ = 0;
+  message_list list_;
+};
+
+class batch_rules {
+  using items = std::vector<marked_batch::item>;
+
+ public:
+  batch_rules(any_transport& world, time_span timeout)
+      : world_(world), timeout_(timeout), rank_(world.rank()), size_(world.size()) {
+    if (size_ < 1 || rank_ < 0 || rank_ >= size_)
+      break_rule("ranks run from 0 to size - 1", text("this is rank ", rank_, " of ", size_, "."));
+  }
+
+  /// The rules that leave the transport usable.
+  void check_traffic(std::int64_t large_bytes) {
+    if (size_ == 1) return;
+    check("a message reaches every peer intact", [&] { return with_all({1}); });
+    check("all ranks report the same features, and each a steady node name",
+          [&] { return describe_itself(); });
+    check("messages between two ranks match in order",
+          [&] { return with_all(std::vector(few, small_bytes)); });
+    check("a batch may hold many messages, of any size and alignment", [&] {
+      std::vector<std::int64_t> sizes(std::max(few, many / size_));
+      for (std::size_t i = 0; i < sizes.size(); ++i) sizes[i] = 1 + static_cast<std::int64_t>(i * i % many);
+      return with_all(sizes);
+    });
+    check("large messages progress together, even head to head", [&] {
+      const items both{{next(), large_bytes}, {previous(), large_bytes}};
+      return move(both, both);
+    });
+    check("a batch may only send or only receive, and its memory is free once it is done", [&] {
+      std::string wrong;
+      for (std::uint64_t label = 0; label < few; ++label) {
+        if (!sender()) std::this_thread::sleep_for(pause / few);
+        wrong += move_one_way(label % 2 == 0 ? small_bytes : large_bytes / few + 1, label);
+      }
+      return wrong;
+    });
+    check("start and test never wait for a peer", [&] { return poll_a_late_peer(); });
+    check("waiting_for names the peers whose messages are unfinished", [&] { return misnamed_; });
+    if (world_.features().any_thread) {
+      check("with any_thread, another thread may move a batch",
+            [&] { return std::async(std::launch::async, [&] { return with_all({small_bytes}); }).get(); });
+    }
+    check("a notice reaches every other rank once, intact", [&] { return pass_notices(); });
+  }
+
+  /// Leaves a batch unfinished, and abandons the transport.
+  void check_failure() {
+    if (size_ == 1) return;
+    check("a message reaches every peer intact", [&] { return with_all({1}); });
+    if (partner() == size_) return;
+    const bool tags = world_.features().matches_tags;
+    const marked_batch messages = one_way(small_bytes, 0);
+    if (sender() && !tags) std::this_thread::sleep_for(2 * pause);
+    bool done = false;
+    try {
+      world_.start(messages.tagged(tags && sender() ? tag_ + 1 : tag_));
+      done = poll_for(pause, [&] { return world_.test(); });
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a refusal keeps both rules
+    }
+    const bool promised = abandon();
+    if (sender()) return;
+    if (tags && done)
+      break_rule("with matches_tags, only equal tags match", "a message of another tag arrived.");
+    const std::vector<std::byte> before = messages.snapshot();
+    std::this_thread::sleep_for(3 * pause);
+    if (promised && messages.snapshot() != before)
+      break_rule("once abandon returns true, the batch's memory is left alone", "a message landed later.");
+  }
+
+ private:
+  static constexpr int few = 4;
+  /// About as many pieces as a large layer's batch has.
+  static constexpr int many = 1000;
+  /// Odd, so that the next message is misaligned.
+  static constexpr std::int64_t small_bytes = 37;
+  /// How long a rank dawdles, for its peer to be seen waiting.
+  static constexpr time_span pause{0.05};
+  /// In pauses: longer than a busy machine keeps a thread waiting.
+  static constexpr int longest_delay = 16;
+
+  int next() const { return (rank_ + 1) % size_; }
+  int previous() const { return (rank_ + size_ - 1) % size_; }
+  /// One-way rules pair each odd rank, which sends, with the rank before it. The last rank may have no
+  /// partner.
+  int partner() const { return rank_ ^ 1; }
+  bool sender() const { return rank_ % 2 == 1; }
+
+  bool abandon() {
+    in_flight_->late_messages = true;
+    in_flight_->late_messages = !world_.abandon();
+    return !in_flight_->late_messages;
+  }
+
+  /// `body` returns what it found wrong, and throws if the transport is stuck. All ranks then name one rule.
+  template <class Body>
+  void check(const char* rule, const Body& body) {
+    std::string wrong;
+    std::vector<std::uint8_t> faults;
+    try {
+      wrong = body();
+      faults = share(wrong.empty() ? 0 : 1);
+    } catch (const std::exception& failure) {
+      if (wrong.empty()) wrong = cause_of(failure);
+    }
+    if (!wrong.empty()) break_rule(rule, text("on rank ", rank_, ", ", wrong));
+    const auto first = std::ranges::find_if(faults, [](std::uint8_t fault) { return fault != 0; });
+    if (first != faults.end()) break_rule(rule, text("rank ", first - faults.begin(), " has the details."));
+  }
+
+  /// `unfinished()` is called after each test that fails. Memory in flight is given up before it is freed.
+  template <class Unfinished>
+  void finish(const batch& messages, const Unfinished& unfinished) {
+    if (messages.sends.empty() && messages.receives.empty()) return;
+    try {
+      world_.start(messages);
+      const auto done = [&] { return world_.test() || (unfinished(), false); };
+      if (!poll_for(timeout_, done))
+        fail(errc::timeout, "a batch was not done after ", timeout_.count(), " s.");
+    } catch (...) {
+      abandon();
+      throw;
+    }
+  }
+
+  std::vector<std::uint8_t> share(std::uint8_t mine) {
+    std::pmr::vector<std::uint8_t> all(size_, mine, &memory_);
+    message_list messages;
+    for (int peer = 0; peer < size_; ++peer) {
+      if (peer == rank_) continue;
+      messages.send(peer, &all[rank_], 1);
+      messages.receive(peer, &all[peer], 1);
+    }
+    tag_ = mix(tag_, 1);
+    finish({messages.sends, messages.receives, tag_}, [] {});
+    return {all.begin(), all.end()};
+  }
+
+  bool all_share(std::uint8_t mine) { return std::ranges::count(share(mine), mine) == size_; }
+
+  std::string move(const items& sends, const items& receives) {
+    const marked_batch messages(&memory_, rank_, sends, receives);
+    finish(messages.tagged(tag_), [] {});
+    return messages.inspect();
+  }
+
+  /// Each size in turn, to and from every peer, so that a peer's messages are not adjacent.
+  std::string with_all(const std::vector<std::int64_t>& sizes) {
+    items list;
+    for (std::size_t i = 0; i < sizes.size(); ++i) {
+      for (int peer = 0; peer < size_; ++peer) {
+        if (peer != rank_) list.push_back({peer, sizes[i], i});
+      }
+    }
+    return move(list, list);
+  }
+
+  marked_batch one_way(std::int64_t bytes, std::uint64_t label) {
+    const items list(partner() < size_ ? 1 : 0, {partner(), bytes, label});
+    return {&memory_, rank_, sender() ? list : items{}, sender() ? items{} : list};
+  }
+
+  std::string move_one_way(std::int64_t bytes, std::uint64_t label) {
+    const marked_batch messages = one_way(bytes, label);
+    finish(messages.tagged(tag_), [] {});
+    return messages.inspect();
+  }
+
+  std::string describe_itself() {
+    const transport_features mine = world_.features();
+    bool same = true;
+    for (const bool feature : {mine.matches_tags, mine.device_memory, world_.can_enqueue()})
+      same = all_share(feature ? 1 : 0) && same;
+    if (!same) return "matches_tags, device_memory or enqueue differs from a peer's.";
+    if (mine.network_message_bytes < 0) return "network_message_bytes is negative.";
+    const std::string name = world_.node_name();
+    return name == world_.node_name() ? "" : "node_name changed.";
+  }
+
+  /// A busy machine may hide a receiver's polls, so the sender is ever later until they are seen.
+  std::string poll_a_late_peer() {
+    bool polled = sender() || partner() == size_;
+    std::string wrong;
+    for (time_span delay = pause; true; delay *= 2) {
+      const marked_batch messages = one_way(small_bytes, 0);
+      if (sender()) std::this_thread::sleep_for(delay);
+      std::optional<std::vector<int>> named;
+      const stopwatch watch;
+      finish(messages.tagged(tag_), [&] {
+        if (sender()) return;
+        polled = polled || watch.elapsed() < delay / 2;
+        // Only a test that fails afterwards proves that the message was unfinished when it was named.
+        if (named && std::set(named->begin(), named->end()) != std::set{partner()})
+          misnamed_ = text("it did not name rank ", partner(), ", and that rank alone.");
+        if (!world_.waiting_for(named.emplace())) named.reset();
+      });
+      wrong += messages.inspect();
+      const std::vector<std::uint8_t> votes = share(polled ? 1 : 0);
+      const bool last_try = pause * longest_delay <= delay;
+      if (std::ranges::count(votes, 0) == 0 || last_try)
+        return polled ? wrong : text("they returned only once rank ", partner(), " had sent.");
+    }
+  }
+
+  std::string pass_notices() {
+    const auto notice_of = [](int rank) { return text("from", '\0', rank, std::string(many, '\xFF')); };
+    const bool sent = world_.notify(notice_of(rank_));
+    std::set<std::string> missing;
+    for (int peer = 0; peer < size_ && sent; ++peer) {
+      if (peer != rank_) missing.insert(notice_of(peer));
+    }
+    std::string wrong;
+    const auto listen = [&] {
+      const std::optional<std::string> heard = world_.poll_notice();
+      if (heard && missing.erase(*heard) == 0)
+        wrong = "a notice came twice, changed, or from the rank itself.";
+      return missing.empty() || !wrong.empty();
+    };
+    if (!poll_for(timeout_, listen)) wrong = text(missing.size(), " notices never came.");
+    if (!all_share(sent ? 1 : 0)) return "notify succeeded on some ranks only.";
+    listen();
+    return wrong;
+  }
+
+  any_transport& world_;
+  time_span timeout_;
+  int rank_;
+  int size_;
+  std::uint64_t tag_ = 0;
+  std::string misnamed_;
+  std::shared_ptr<in_flight_work> in_flight_ = std::make_shared<in_flight_work>();
+  guarded_memory memory_{std::pmr::new_delete_resource(), in_flight_, false};
+};
+
+}  // namespace hmoe::detail

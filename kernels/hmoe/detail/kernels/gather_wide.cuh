@@ -1,0 +1,128 @@
+// Combine of float16 rows across nodes: as in gather.cuh, but staged rows, and a relay's sums, are float32.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include <hmoe/detail/kernels/packs.cuh>
+
+namespace hmoe::detail::kernels {
+
+/// A lane sums one pack of float16, which is two of float32.
+inline constexpr int wide_lane_columns = widest_load / sizeof(float16);
+inline constexpr int wide_piece_columns = warp_size * wide_lane_columns;
+/// Up to six 16-byte loads in flight, as in the other gather.
+inline constexpr int wide_rows_at_once = 3;
+
+template <bool Aligned>
+class wide_lane_sum {
+  using halves = pack<float16, Aligned>;
+  using floats = pack<float, Aligned>;
+
+ public:
+  /// A float16 term has its bits in `low`.
+  struct operand {
+    floats low, high;
+    float weight = 1;
+    bool wide = false;
+  };
+
+  __device__ wide_lane_sum(std::int64_t piece, int width)
+      : start_(static_cast<int>(piece) * wide_piece_columns + lane_index() * wide_lane_columns),
+        width_(width) {
+    fill(sum_start);
+  }
+
+  __device__ void load(operand& into, const std::byte* row) const {
+    if (into.wide) {
+      into.low.load(reinterpret_cast<const float*>(row), start_, width_);
+      into.high.load(reinterpret_cast<const float*>(row), start_ + floats::size, width_);
+      return;
+    }
+    halves narrow;
+    narrow.load(reinterpret_cast<const float16*>(row), start_, width_);
+    into.low = bits_as<floats>(narrow);
+  }
+
+  __device__ void add(const operand& term) {
+    empty_ = false;
+    const auto narrow = bits_as<halves>(term.low);
+#pragma unroll
+    for (int i = 0; i < floats::size; ++i) {
+      low_[i] = __fmaf_rn(term.weight, term.wide ? term.low[i] : narrow[i], low_[i]);
+      high_[i] = __fmaf_rn(term.weight, term.wide ? term.high[i] : narrow[floats::size + i], high_[i]);
+    }
+  }
+
+  __device__ void fail() {
+    empty_ = false;
+    fill(failed_value());
+  }
+
+  __device__ void store(const any_rows& output, std::int64_t item) {
+    if (empty_) fill(0);
+    if (output.type == element_type::f32) {
+      floats::rounded(low_).store(output.row<float>(item), start_, width_);
+      floats::rounded(high_).store(output.row<float>(item), start_ + floats::size, width_);
+      return;
+    }
+    float all[halves::size];
+#pragma unroll
+    for (int i = 0; i < floats::size; ++i) {
+      all[i] = low_[i];
+      all[floats::size + i] = high_[i];
+    }
+    halves::rounded(all).store(output.row<float16>(item), start_, width_);
+  }
+
+ private:
+  __device__ void fill(float value) {
+#pragma unroll
+    for (int i = 0; i < floats::size; ++i) low_[i] = high_[i] = value;
+  }
+
+  int start_;
+  int width_;
+  bool empty_ = true;
+  float low_[floats::size];
+  float high_[floats::size];
+};
+
+template <bool Aligned>
+__global__ void __launch_bounds__(most_row_threads) gather_wide_rows(gather_job job, std::int64_t pieces) {
+  if (is_halted(job.where)) return;
+  using operand = typename wide_lane_sum<Aligned>::operand;
+  constexpr int rows_at_once = Aligned ? wide_rows_at_once : 1;
+  for (std::int64_t index = warp_index(); index < job.where.items * pieces; index += warp_count()) {
+    const piece_of work(index, pieces);
+    wide_lane_sum<Aligned> sum(work.piece, static_cast<int>(job.output.width));
+    for (int first = 0; first < job.where.per_item; first += warp_size) {
+      warp_addresses sources(job.where, job.places, work.item, first);
+      if (sources.any_failed()) sum.fail();
+      while (sources.any()) {
+        operand terms[rows_at_once];
+        int loaded = 0;
+#pragma unroll
+        for (int i = 0; i < rows_at_once; ++i) {
+          if (!sources.any()) continue;
+          if (job.weighted) terms[i].weight = sources.next_weight();
+          terms[i].wide = sources.next_is_staged();
+          sum.load(terms[i], sources.take_row());
+          ++loaded;
+        }
+#pragma unroll
+        for (int i = 0; i < rows_at_once; ++i) {
+          if (i < loaded) sum.add(terms[i]);
+        }
+      }
+    }
+    if (job.addend.data != nullptr) {
+      operand term;
+      sum.load(term, job.addend.row<std::byte>(work.item));
+      sum.add(term);
+    }
+    sum.store(job.output, work.item);
+  }
+}
+
+}  // namespace hmoe::detail::kernels
