@@ -11,20 +11,16 @@
 #include <hmoe/detail/core/host_pointer.hpp>
 #include <hmoe/detail/core/memory.hpp>
 #include <hmoe/detail/core/per_thread.hpp>
-#include <hmoe/detail/values/integer_math.hpp>
 #include <hmoe/detail/values/require.hpp>
 
-// Vector code is compiled for AVX2 function by function, and chosen when the program runs.
 #if defined(__x86_64__) && !defined(__CUDA_ARCH__)
-#define HMOE_DETAIL_AVX2 __attribute__((target("avx2,fma,f16c")))
 #include <cpuid.h>
-#include <immintrin.h>
 #endif
 
 namespace hmoe::detail {
 
 inline bool cpu_has_avx2() {
-#ifdef HMOE_DETAIL_AVX2
+#if defined(__x86_64__) && !defined(__CUDA_ARCH__)
   // Older clang's __builtin_cpu_supports does not know F16C.
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
@@ -90,21 +86,5 @@ class host_backend {
   std::pmr::memory_resource* memory_;
   per_thread<caller> callers_;
 };
-
-/// Calls `body(first, last)` on consecutive runs of at least `grain` items, one run per thread.
-template <class Body>
-void parallel_runs([[maybe_unused]] const host_backend& backend, std::int64_t size,
-                   [[maybe_unused]] std::int64_t grain, const Body& body) {
-#ifdef _OPENMP
-  const int runs =
-      static_cast<int>(std::min<std::int64_t>(backend.threads(), size / std::max<std::int64_t>(grain, 1)));
-  if (runs > 1) {
-#pragma omp parallel for num_threads(runs) schedule(static)
-    for (int run = 0; run < runs; ++run) body(run_start(size, runs, run), run_start(size, runs, run + 1));
-    return;
-  }
-#endif
-  body(std::int64_t{0}, size);
-}
 
 }  // namespace hmoe::detail

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include <hmoe/detail/core/block_copy.hpp>
-#include <hmoe/detail/host/backend.hpp>
+#include <hmoe/detail/host/parallel.hpp>
 
 namespace hmoe::detail {
 

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include <hmoe/detail/host/avx2.hpp>
 #include <hmoe/detail/host/backend.hpp>
 #include <hmoe/detail/host/row_math.hpp>
 

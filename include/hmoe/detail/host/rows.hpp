@@ -10,6 +10,7 @@
 
 #include <hmoe/core/limits.hpp>
 #include <hmoe/detail/core/rows.hpp>
+#include <hmoe/detail/host/avx2.hpp>
 #include <hmoe/detail/host/block_copy.hpp>
 #include <hmoe/detail/host/row_math_avx2.hpp>
 

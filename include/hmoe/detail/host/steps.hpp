@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include <hmoe/detail/core/steps.hpp>
-#include <hmoe/detail/host/backend.hpp>
+#include <hmoe/detail/host/parallel.hpp>
 
 namespace hmoe::detail {
 
