@@ -13,25 +13,28 @@
 
 namespace hmoe {
 
+/// Bytes to send to one rank.
 struct outgoing_message {
-  int peer = 0;
-  const void* data = nullptr;
-  std::int64_t bytes = 0;
+  int peer = 0;  ///< The rank that receives it.
+  const void* data =
+      nullptr;             ///< Its first byte, of any alignment. It stays unchanged until the batch is done.
+  std::int64_t bytes = 0;  ///< Its length, which is above 0 and may be above 2 GiB.
 };
 
+/// Room for bytes from one rank.
 struct incoming_message {
-  int peer = 0;
-  void* data = nullptr;
-  std::int64_t bytes = 0;
+  int peer = 0;            ///< The rank that sends it.
+  void* data = nullptr;    ///< Where it goes, of any alignment.
+  std::int64_t bytes = 0;  ///< Its length. Never write more, even if the peer sends more by mistake.
 };
 
 /// Sends and receives that progress together. Messages between two ranks match in order, and have equal sizes
 /// on both sides. None is empty, and none is to the rank itself. The lists stay valid until the batch is
 /// done.
 struct batch {
-  std::span<const outgoing_message> sends{};
-  std::span<const incoming_message> receives{};
-  std::uint64_t tag = 0;  ///< Names the call. Equal on both sides, unless the ranks are in different calls.
+  std::span<const outgoing_message> sends{};     ///< In the order in which each peer receives them.
+  std::span<const incoming_message> receives{};  ///< In the order in which each peer sends them.
+  std::uint64_t tag = 0;  ///< Names the call. Equal on both sides, unless they are in different calls.
 };
 
 /// What a transport can do beyond the minimum.
@@ -48,14 +51,17 @@ struct transport_features {
 };
 
 /// How hmoe calls a transport. This default forwards to members of the same names; specialise it to adapt a
-/// type that you cannot change. The first four functions are required, and any may throw.
+/// type that you cannot change. `rank`, `size`, `start` and `test` are required, and the rest are optional.
+/// Any of them may throw, which poisons every object that uses the transport.
 template <class T>
 struct transport_traits {
+  /// This rank, from 0 to `size(t) - 1`.
   static int rank(const T& t)
     requires requires { t.rank(); }
   {
     return t.rank();
   }
+  /// The number of ranks, which never changes.
   static int size(const T& t)
     requires requires { t.size(); }
   {
@@ -74,6 +80,7 @@ struct transport_traits {
     return t.test();
   }
 
+  /// What the transport can do beyond the minimum, the same on every rank. The default is nothing.
   static transport_features features(const T& t)
     requires requires { t.features(); }
   {
@@ -103,9 +110,9 @@ struct transport_traits {
   {
     t.enqueue(b, stream);
   }
-  /// A function that makes the work of `enqueue` end, unfinished; the transport is then past use. hmoe calls
-  /// it from another thread when a batch misses its deadline, at any time, even after the transport has
-  /// ended.
+  /// A function that makes the work of `enqueue` end, unfinished; the transport cannot be used again. hmoe
+  /// calls it from another thread when a batch misses its deadline, at any time, even after the transport has
+  /// been destroyed.
   static std::function<void()> interrupter(T& t)
     requires requires { t.interrupter(); }
   {
@@ -118,7 +125,7 @@ struct transport_traits {
   {
     return t.notify(notice);
   }
-  /// The next notice that has arrived, if any.
+  /// The next notice that has arrived, if any. It does not wait for one.
   static std::optional<std::string> poll_notice(T& t)
     requires requires { t.poll_notice(); }
   {
@@ -126,6 +133,8 @@ struct transport_traits {
   }
 };
 
+/// A type for which `transport_traits` gives the four required functions. `check_conformance` tests their
+/// behaviour.
 template <class T>
 concept transport = requires(T& t, const batch& b) {
   { transport_traits<T>::rank(t) } -> std::convertible_to<int>;

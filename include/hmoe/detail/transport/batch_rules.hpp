@@ -12,80 +12,18 @@
 #include <set>
 #include <string>
 #include <thread>
-#include <utility>
 #include <vector>
 
-#include <hmoe/detail/comm/checked_transport.hpp>
+#include <hmoe/detail/comm/any_transport.hpp>
+#include <hmoe/detail/comm/guarded_memory.hpp>
+#include <hmoe/detail/core/deadline.hpp>
+#include <hmoe/detail/transport/marked_batch.hpp>
 
 namespace hmoe::detail {
 
 [[noreturn]] inline void break_rule(const char* rule, const std::string& evidence) {
   throw error(errc::backend, text("the transport breaks the rule that ", rule, ": ", evidence));
 }
-
-/// A batch whose every byte says which message it belongs to, with a guard byte on both sides of each
-/// message.
-class marked_batch {
- public:
-  /// Both sides list the same `label` and `bytes` for a message.
-  struct item {
-    int peer;
-    std::int64_t bytes;
-    std::uint64_t label = 0;
-  };
-
-  marked_batch(std::pmr::memory_resource* memory, int rank, const std::vector<item>& sends,
-               const std::vector<item>& receives)
-      : rank_(rank), expected_(receives) {
-    std::int64_t total = 1;
-    for (const item& message : sends) total += message.bytes + 1;
-    for (const item& message : receives) total += message.bytes + 1;
-    block_ = memory_block(memory, total, "the conformance suite; lower large_message_bytes");
-    std::fill_n(block_.data(), total, guard);
-    std::byte* next = block_.data() + 1;
-    for (const item& message : sends) {
-      for (std::int64_t i = 0; i < message.bytes; ++i) next[i] = mark(rank, message.peer, message.label, i);
-      list_.send(message.peer, std::exchange(next, next + message.bytes + 1), message.bytes);
-    }
-    sent_bytes_ = next - block_.data();
-    for (const item& message : receives)
-      list_.receive(message.peer, std::exchange(next, next + message.bytes + 1), message.bytes);
-  }
-
-  batch tagged(std::uint64_t tag) const { return {list_.sends, list_.receives, tag}; }
-  std::vector<std::byte> snapshot() const { return {block_.data(), block_.data() + block_.bytes()}; }
-
-  /// Once the batch is done. Reuses the sent memory, and says what is wrong with the rest, if anything.
-  std::string inspect() const {
-    std::fill_n(block_.data(), sent_bytes_, guard);
-    for (std::size_t index = 0; index < expected_.size(); ++index) {
-      const auto [peer, bytes, label] = expected_[index];
-      const auto* const data = static_cast<const std::byte*>(list_.receives[index].data);
-      for (std::int64_t i = 0; i < bytes; ++i) {
-        if (data[i] != mark(peer, rank_, label, i))
-          return text("byte ", i, " of a ", bytes, "-byte message from rank ", peer, " is wrong.");
-      }
-      if (data[-1] != guard || data[bytes] != guard)
-        return text("a byte beside a ", bytes, "-byte message from rank ", peer, " was overwritten.");
-    }
-    return "";
-  }
-
- private:
-  /// No mark has the top bit.
-  static constexpr std::byte guard{0xEE};
-  static constexpr std::uint64_t mark_bits = 0x7F;
-
-  static std::byte mark(int from, int to, std::uint64_t label, std::int64_t index) {
-    return static_cast<std::byte>(mix(mix(mix(from, to), label), index) & mark_bits);
-  }
-
-  int rank_;
-  std::vector<item> expected_;
-  memory_block block_;
-  std::int64_t sent_bytes_ = 0;
-  message_list list_;
-};
 
 class batch_rules {
   using items = std::vector<marked_batch::item>;
@@ -161,7 +99,7 @@ class batch_rules {
   static constexpr int many = 1000;
   /// Odd, so that the next message is misaligned.
   static constexpr std::int64_t small_bytes = 37;
-  /// How long a rank dawdles, for its peer to be seen waiting.
+  /// How long a rank sleeps, for its peer to be seen waiting.
   static constexpr time_span pause{0.05};
   /// In pauses: longer than a busy machine keeps a thread waiting.
   static constexpr int longest_delay = 16;
@@ -212,14 +150,15 @@ class batch_rules {
 
   std::vector<std::uint8_t> share(std::uint8_t mine) {
     std::pmr::vector<std::uint8_t> all(size_, mine, &memory_);
-    message_list messages;
+    std::vector<outgoing_message> sends;
+    std::vector<incoming_message> receives;
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == rank_) continue;
-      messages.send(peer, &all[rank_], 1);
-      messages.receive(peer, &all[peer], 1);
+      sends.push_back({peer, &all[rank_], 1});
+      receives.push_back({peer, &all[peer], 1});
     }
     tag_ = mix(tag_, 1);
-    finish({messages.sends, messages.receives, tag_}, [] {});
+    finish({sends, receives, tag_}, [] {});
     return {all.begin(), all.end()};
   }
 

@@ -108,7 +108,7 @@ class nccl_communicator {
   bool ended() const { return *ended_; }
 
   /// Calls `finish`, which aborts or destroys, on a thread of its own, since it waits for every graph that
-  /// captured the communicator. Waits for that thread for at most `patience`.
+  /// captured the communicator. Waits for that thread for at most `longest_wait`.
   void end(ncclResult_t (*finish)(ncclComm_t), time_span longest_wait) {
     // A call that takes longer is blocked in a launch, behind the very kernel that an abort ends.
     std::unique_lock lock(in_use_, std::defer_lock);
@@ -131,7 +131,7 @@ class nccl_communicator {
   /// Calls on a nonblocking communicator only hand work over.
   static constexpr time_span longest_call{0.5};
   /// An abort that is not waiting for a graph takes a second or two.
-  static constexpr time_span exit_patience{5};
+  static constexpr time_span wait_at_exit{5};
 
   /// The process waits for them at exit, or CUDA would be torn down under them. Handlers run in reverse
   /// order, and CUDA's is older than ours.
@@ -139,8 +139,8 @@ class nccl_communicator {
     struct endings {
       std::atomic<int> count = 0;
     };
-    [[maybe_unused]] static const int waits_at_exit =
-        std::atexit([] { poll_for(exit_patience, [] { return process_wide<endings>().count <= 0; }); });
+    [[maybe_unused]] static const int registered =
+        std::atexit([] { poll_for(wait_at_exit, [] { return process_wide<endings>().count <= 0; }); });
     return process_wide<endings>().count;
   }
 
