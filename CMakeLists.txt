@@ -22,8 +22,14 @@ if(HMOE_INSTALL)
   include(hmoe-install)
 endif()
 
+include(hmoe-compiled)
+hmoe_add_compiled(compiled ${PROJECT_SOURCE_DIR}/include)
+
 # A project that embeds hmoe gets the library alone.
 if(NOT PROJECT_IS_TOP_LEVEL)
+  if(hmoe_has_CUDA AND CMAKE_CUDA_COMPILER_LOADED)
+    hmoe_add_compiled(compiled_cuda ${PROJECT_SOURCE_DIR}/kernels)
+  endif()
   return()
 endif()
 

@@ -1,4 +1,5 @@
-# find_package(hmoe [COMPONENTS mpi cuda nccl]) defines hmoe::hmoe, and hmoe::NAME for each component.
+# find_package(hmoe [COMPONENTS mpi cuda nccl compiled compiled_cuda]) defines hmoe::hmoe, hmoe::compiled, and hmoe::NAME for
+# each component.
 
 include(CMakeFindDependencyMacro)
 include("${CMAKE_CURRENT_LIST_DIR}/hmoe-versions.cmake")
@@ -10,7 +11,7 @@ if("mpi" IN_LIST hmoe_FIND_COMPONENTS)
   find_package(MPI QUIET COMPONENTS CXX)
   set(hmoe_mpi_FOUND ${MPI_CXX_FOUND})
 endif()
-if("cuda" IN_LIST hmoe_FIND_COMPONENTS OR "nccl" IN_LIST hmoe_FIND_COMPONENTS)
+if(hmoe_FIND_COMPONENTS MATCHES "cuda|nccl")
   find_package(CUDAToolkit ${hmoe_least_cuda} QUIET)
   set(hmoe_cuda_FOUND ${CUDAToolkit_FOUND})
 endif()
@@ -27,11 +28,21 @@ foreach(hmoe_component mpi cuda nccl)
   endif()
 endforeach()
 
+include("${CMAKE_CURRENT_LIST_DIR}/hmoe-compiled.cmake")
+get_target_property(hmoe_headers hmoe::hmoe INTERFACE_INCLUDE_DIRECTORIES)
+hmoe_add_compiled(compiled "${hmoe_headers}")
+set(hmoe_compiled_FOUND TRUE)
+if(hmoe_cuda_FOUND AND CMAKE_CUDA_COMPILER_LOADED)
+  hmoe_add_compiled(compiled_cuda "${hmoe_headers}")
+  set(hmoe_compiled_cuda_FOUND TRUE)
+endif()
+
 foreach(hmoe_component IN LISTS hmoe_FIND_COMPONENTS)
   if(hmoe_FIND_REQUIRED_${hmoe_component} AND NOT hmoe_${hmoe_component}_FOUND)
     set(hmoe_FOUND FALSE)
     string(CONCAT hmoe_NOT_FOUND_MESSAGE "The component \"${hmoe_component}\" is not available. "
       "mpi needs MPI (MPI_CXX_COMPILER), cuda needs CUDA ${hmoe_least_cuda} or newer (CUDAToolkit_ROOT), "
-      "and nccl needs CUDA and NCCL ${hmoe_least_nccl} or newer (NCCL_ROOT). There are no others.")
+      "nccl needs CUDA and NCCL ${hmoe_least_nccl} or newer (NCCL_ROOT), compiled needs nothing, "
+      "and compiled_cuda needs cuda, and CUDA among the project's languages. There are no others.")
   endif()
 endforeach()

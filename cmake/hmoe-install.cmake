@@ -1,4 +1,4 @@
-# Installs the headers and the package that find_package(hmoe) reads.
+# Installs the headers, the sources of hmoe::compiled, and the package that find_package(hmoe) reads.
 
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
@@ -13,5 +13,5 @@ foreach(component hmoe mpi cuda nccl)
 endforeach()
 
 write_basic_package_version_file(hmoe-config-version.cmake COMPATIBILITY SameMajorVersion ARCH_INDEPENDENT)
-install(FILES cmake/hmoe-config.cmake cmake/hmoe-versions.cmake cmake/FindNCCL.cmake
+install(FILES cmake/hmoe-config.cmake cmake/hmoe-compiled.cmake cmake/hmoe-versions.cmake cmake/FindNCCL.cmake
   ${PROJECT_BINARY_DIR}/hmoe-config-version.cmake DESTINATION ${hmoe_package_dir})

@@ -18,12 +18,20 @@ if(NOT HMOE_SANITIZE MATCHES "thread")
   find_package(OpenMP QUIET COMPONENTS CXX)
 endif()
 
-add_library(hmoe_program INTERFACE)
-target_link_libraries(hmoe_program INTERFACE hmoe::hmoe)
 # Any nvcc warning is an error: it only warns when device code calls host code, and then drops the call.
-target_compile_options(hmoe_program INTERFACE
+add_library(hmoe_checks INTERFACE)
+target_compile_options(hmoe_checks INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-Wpedantic>"
   "$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>")
+target_link_libraries(hmoe_compiled PRIVATE hmoe_checks)
+if(hmoe_has_CUDA)
+  hmoe_add_compiled(compiled_cuda ${PROJECT_SOURCE_DIR}/kernels)
+  target_link_libraries(hmoe_compiled_cuda PRIVATE hmoe_checks)
+  target_compile_options(hmoe_compiled_cuda PRIVATE -lineinfo ${hmoe_product_gpu_flags})
+endif()
+
+add_library(hmoe_program INTERFACE)
+target_link_libraries(hmoe_program INTERFACE hmoe::hmoe hmoe_checks)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(hmoe_program INTERFACE OpenMP::OpenMP_CXX)
   target_compile_options(hmoe_program INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-fopenmp>)
@@ -32,15 +40,22 @@ if(HMOE_SANITIZE)
   if(hmoe_has_CUDA)
     message(FATAL_ERROR "HMOE_SANITIZE covers host code only: add -DHMOE_WITH_CUDA=OFF.")
   endif()
-  target_compile_options(hmoe_program INTERFACE -fsanitize=${HMOE_SANITIZE} -fno-sanitize-recover=all -g1)
-  target_link_options(hmoe_program INTERFACE -fsanitize=${HMOE_SANITIZE})
+  target_compile_options(hmoe_checks INTERFACE -fsanitize=${HMOE_SANITIZE} -fno-sanitize-recover=all -g1)
+  target_link_options(hmoe_checks INTERFACE -fsanitize=${HMOE_SANITIZE})
 endif()
 
 # Links the named backends (MPI, CUDA, NCCL) that were found, and defines each HMOE_WITH_ macro as 0 or 1.
-# CUDA sources get the calling folder's hmoe_gpu_flags.
+# The target links the compiled libraries, unless HEADER_ONLY is among the names. CUDA sources get the calling folder's
+# hmoe_gpu_flags.
 function(hmoe_use target)
   target_link_libraries(${target} PRIVATE hmoe_program)
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${hmoe_gpu_flags}>")
+  if(NOT "HEADER_ONLY" IN_LIST ARGN)
+    target_link_libraries(${target} PRIVATE hmoe::compiled)
+    if("CUDA" IN_LIST ARGN AND hmoe_has_CUDA)
+      target_link_libraries(${target} PRIVATE hmoe::compiled_cuda)
+    endif()
+  endif()
   foreach(backend MPI CUDA NCCL)
     if(backend IN_LIST ARGN AND hmoe_has_${backend})
       string(TOLOWER ${backend} component)

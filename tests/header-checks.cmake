@@ -31,6 +31,6 @@ hmoe_unit(unit headers/all.cpp ${headers})
 file(CONFIGURE OUTPUT headers/main.cpp CONTENT "int main() {}\n")
 
 add_executable(hmoe-header-checks EXCLUDE_FROM_ALL ${units} ${unit} ${CMAKE_CURRENT_BINARY_DIR}/headers/main.cpp)
-hmoe_use(hmoe-header-checks MPI CUDA NCCL)
+hmoe_use(hmoe-header-checks HEADER_ONLY MPI CUDA NCCL)
 set_target_properties(hmoe-header-checks PROPERTIES UNITY_BUILD OFF)
 target_compile_options(hmoe-header-checks PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)

@@ -1,12 +1,12 @@
 /// @file
-/// All of hmoe, with the CUDA executor. Compile what includes it with nvcc.
+/// All of hmoe, with the CUDA executor. Compile what includes it with nvcc, unless the program links
+/// `hmoe::compiled_cuda`: then only the files that run a custom gate on a GPU need nvcc.
 #pragma once
 
 #include <hmoe/cuda/executor.hpp>
 #include <hmoe/cuda/routing.cuh>
-#include <hmoe/detail/cuda/async_queue.cuh>
-#include <hmoe/detail/cuda/block_copy.cuh>
-#include <hmoe/detail/cuda/device_io.cuh>
-#include <hmoe/detail/cuda/rows.cuh>
-#include <hmoe/detail/cuda/sharing.hpp>
 #include <hmoe/hmoe.hpp>
+
+#ifndef HMOE_COMPILED_CUDA
+#include <hmoe/detail/cuda/engines.cuh>
+#endif

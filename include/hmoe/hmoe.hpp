@@ -4,18 +4,17 @@
 #pragma once
 
 #include <hmoe/core/element.hpp>
-#include <hmoe/detail/host/block_copy.hpp>
-#include <hmoe/detail/host/rows.hpp>
-#include <hmoe/detail/host/sharing.hpp>
 #include <hmoe/dispatch/balance.hpp>
 #include <hmoe/dispatch/dispatcher.hpp>
 #include <hmoe/dispatch/pipeline.hpp>
-#include <hmoe/dispatch/shadow.hpp>
-#include <hmoe/dispatch/traffic.hpp>
+#include <hmoe/dispatch/queries.hpp>
 #include <hmoe/exchange/communicator.hpp>
 #include <hmoe/exchange/layout.hpp>
+#include <hmoe/exchange/queries.hpp>
 #include <hmoe/host/executor.hpp>
 #include <hmoe/host/routing.hpp>
-#include <hmoe/routing/routing.hpp>
 #include <hmoe/transport/threads.hpp>
 #include <hmoe/version.hpp>
+
+/// Moves tokens to Mixture-of-Experts experts and back.
+namespace hmoe {}

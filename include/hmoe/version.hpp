@@ -2,8 +2,11 @@
 /// The library's version, which CMake reads from here, and the oldest nvcc that compiles it.
 #pragma once
 
+/// The first number of the version.
 #define HMOE_VERSION_MAJOR 0
+/// The second number of the version.
 #define HMOE_VERSION_MINOR 1
+/// The third number of the version.
 #define HMOE_VERSION_PATCH 0
 
 /// One comparable number: 1.2.3 is 10203.

@@ -15,14 +15,18 @@ namespace hmoe {
 
 /// 8 exponent and 7 mantissa bits. Conversion rounds to nearest, ties to even.
 struct bfloat16 {
+  /// The encoding, with the sign in the highest bit.
   std::uint16_t bits;
 
+  /// Leaves the bits uninitialised, as for a `float`.
   bfloat16() = default;
+  /// Rounds `value`. A NaN stays one.
   HMOE_HOST_DEVICE explicit bfloat16(float value) {
     const auto wide = detail::bits_as<std::uint32_t>(value);
     const bool is_nan = (wide & detail::float_magnitude_mask) > detail::float_infinity_bits;
     bits = static_cast<std::uint16_t>(is_nan ? +detail::nan16 : detail::shift_to_nearest_even(wide, 16));
   }
+  /// The exact value.
   HMOE_HOST_DEVICE explicit operator float() const {
     return detail::bits_as<float>(std::uint32_t{bits} << 16);
   }
@@ -30,9 +34,12 @@ struct bfloat16 {
 
 /// IEEE 754 binary16. Conversion rounds to nearest, ties to even.
 struct float16 {
+  /// The encoding, with the sign in the highest bit.
   std::uint16_t bits;
 
+  /// Leaves the bits uninitialised, as for a `float`.
   float16() = default;
+  /// Rounds `value`. A NaN stays one, and magnitudes past the range become infinite.
   HMOE_HOST_DEVICE explicit float16(float value) {
 #ifdef __CUDA_ARCH__
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
@@ -44,6 +51,7 @@ struct float16 {
         magnitude > detail::float_infinity_bits ? detail::nan16 : ((wide >> 16) & sign) | rounded);
 #endif
   }
+  /// The exact value.
   HMOE_HOST_DEVICE explicit operator float() const {
 #ifdef __CUDA_ARCH__
     float value;
@@ -65,9 +73,12 @@ struct float16 {
 
 /// OCP FP8 E4M3: no infinity, and a largest value of 448. Conversion saturates, and rounds to nearest even.
 struct float8_e4m3 {
+  /// The encoding, with the sign in the highest bit.
   std::uint8_t bits;
 
+  /// Leaves the bits uninitialised, as for a `float`.
   float8_e4m3() = default;
+  /// Rounds `value`. A NaN stays one, and magnitudes past the range become 448.
   HMOE_HOST_DEVICE explicit float8_e4m3(float value) {
     const auto wide = detail::bits_as<std::uint32_t>(value);
     const std::uint32_t magnitude = wide & detail::float_magnitude_mask;
@@ -75,6 +86,7 @@ struct float8_e4m3 {
     bits = static_cast<std::uint8_t>(
         magnitude > detail::float_infinity_bits ? +nan : ((wide >> 24) & sign) | rounded);
   }
+  /// The exact value.
   HMOE_HOST_DEVICE explicit operator float() const {
     const std::uint32_t magnitude = bits & (sign - 1);
     const float value = magnitude == nan ? detail::bits_as<float>(+detail::float_magnitude_mask)

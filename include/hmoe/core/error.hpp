@@ -24,9 +24,11 @@ enum class errc : std::uint8_t {
 /// An error whose text says what happened, where, and what to do.
 class error : public std::runtime_error {
  public:
+  /// `what()` becomes "hmoe: " and then `text`.
   error(errc code, const std::string& text, int native_code = 0)
       : std::runtime_error("hmoe: " + text), code_(code), native_code_(native_code) {}
 
+  /// What kind of thing went wrong.
   errc code() const noexcept { return code_; }
 
   /// The backend's own code (an MPI error, `ncclResult_t`, `cudaError_t` or `errno`), or 0.

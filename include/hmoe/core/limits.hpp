@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+/// Larger sizes are refused with `errc::invalid_argument`.
 namespace hmoe::limits {
 
 /// Experts, and slots with replicas. Counts and tables of this length stay cheap to clear and to send.

@@ -15,6 +15,7 @@ inline constexpr std::int32_t no_expert = -1;
 /// Each token's choices of expert, in the executor's memory. `Id` is a 32- or 64-bit integer, const or not.
 template <class Id>
 struct basic_routing {
+  /// `float`, and const if the ids are.
   using weight_type = std::conditional_t<std::is_const_v<Id>, const float, float>;
 
   matrix_view<Id> ids{};               ///< `[tokens, k]`; `no_expert` for none. A token's ids may repeat.

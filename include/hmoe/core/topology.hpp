@@ -55,13 +55,17 @@ class topology {
     return from_labels(labels);
   }
 
+  /// The number of ranks.
   int ranks() const { return static_cast<int>(places_.size()); }
+  /// The number of nodes.
   int nodes() const { return static_cast<int>(nodes_.size()); }
+  /// The rank's node, from 0. Like the members below, it throws `std::out_of_range` for a bad index.
   int node_of(int rank) const { return places_.at(rank).node; }
   /// The rank's position among those of its node.
   int local_index(int rank) const { return places_.at(rank).local_index; }
   /// The node's ranks, in rising order.
   std::span<const int> ranks_of(int node) const { return nodes_.at(node).ranks; }
+  /// The node's name as errors give it: its host name, or its label.
   const std::string& name_of(int node) const { return nodes_.at(node).name; }
 
  private:

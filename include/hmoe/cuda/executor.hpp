@@ -1,5 +1,5 @@
 /// @file
-/// The executor for CUDA GPUs. Compile what includes it with nvcc.
+/// The executor for CUDA GPUs.
 #pragma once
 
 #include <memory>
@@ -7,20 +7,8 @@
 
 #include <hmoe/core/executor.hpp>
 #include <hmoe/detail/cuda/backend.hpp>
-#include <hmoe/detail/cuda/steps.cuh>
 
 namespace hmoe {
-namespace detail {
-
-/// What the null stream means depends on how each file was compiled, so NCCL's would not be the user's.
-inline cudaStream_t explicit_stream(cudaStream_t stream) {
-#ifdef CUDA_API_PER_THREAD_DEFAULT_STREAM
-  if (stream == nullptr) return cudaStreamPerThread;
-#endif
-  return stream;
-}
-
-}  // namespace detail
 
 /// Enqueues work on a stream of the GPU that is current at construction. Views must be in that GPU's memory.
 ///
@@ -35,6 +23,7 @@ class cuda_executor : public detail::executor_handle<detail::cuda_backend> {
     detail::require(memory != nullptr, "memory is a null pointer.");
   }
 
+  /// The stream that work goes to.
   cudaStream_t stream() const { return backend_of(*this).stream(); }
 
   /// Moves later work to another stream, for every copy of this executor and everything made with it.

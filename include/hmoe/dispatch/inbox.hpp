@@ -6,8 +6,8 @@
 #include <cstdint>
 #include <utility>
 
-#include <hmoe/detail/dispatch/lease.hpp>
 #include <hmoe/detail/values/fp8_row.hpp>
+#include <hmoe/detail/values/lease.hpp>
 #include <hmoe/dispatch/plan.hpp>
 
 namespace hmoe {
@@ -18,8 +18,8 @@ class inbox;
 /// One slot's rows, without padding.
 template <class T>
 struct expert_rows {
-  std::int32_t expert;
-  matrix_view<T> rows;
+  std::int32_t expert;  ///< The id of the expert in the slot.
+  matrix_view<T> rows;  ///< Its rows, by source rank and then token.
 };
 
 /// A range of `expert_rows`, one for each of the rank's slots.
@@ -32,23 +32,31 @@ class rows_by_expert {
                     " rows, but the plan has ", plan_.host_offsets().back(), ".");
   }
 
+  /// The number of this rank's slots.
   std::int64_t size() const { return std::ssize(plan_.local_experts()); }
+  /// The rows of a slot below `size()`.
   expert_rows<T> operator[](std::int64_t slot) const {
     return {plan_.local_experts()[slot], rows_.slice(plan_.host_offsets()[slot], plan_.host_counts()[slot])};
   }
 
+  /// For range-based `for` loops. It is valid while its range lives.
   struct iterator {
-    const rows_by_expert* range;
-    std::int64_t slot;
+    const rows_by_expert* range;  ///< What it walks through.
+    std::int64_t slot;            ///< Its position.
 
+    /// The slot's expert and rows.
     expert_rows<T> operator*() const { return (*range)[slot]; }
+    /// Moves to the next slot.
     iterator& operator++() {
       ++slot;
       return *this;
     }
+    /// Whether both are at the same slot of the same range.
     bool operator==(const iterator&) const = default;
   };
+  /// The first slot.
   iterator begin() const { return {this, 0}; }
+  /// One past the last slot.
   iterator end() const { return {this, size()}; }
 
  private:
@@ -60,7 +68,8 @@ class rows_by_expert {
 };
 
 /// `[plan.inbox_rows(), width]` rows in the executor's memory, ordered by slot, then source rank, then token.
-/// It holds one of the dispatcher's buffers until its last copy is destroyed or assigned to.
+/// It holds one of the dispatcher's buffers until its last copy is destroyed or assigned to. All members are
+/// local.
 template <class T>
 class inbox {
  public:
@@ -70,6 +79,7 @@ class inbox {
   inbox(hmoe::plan made, detail::lease buffer, matrix_view<T> rows)
       : plan_(std::move(made)), buffer_(std::move(buffer)), rows_(rows) {}
 
+  /// The plan that orders the rows.
   const hmoe::plan& plan() const {
     check_not_moved();
     return plan_;
@@ -81,6 +91,7 @@ class inbox {
   }
   /// The routing's weight of each row; 0 for padding. Unspecified for a lease.
   vector_view<const float> weights() const { return {buffer_ ? buffer_->weights : nullptr, rows().rows}; }
+  /// The rows of each slot, as a range that keeps them alive. It throws for a GPU plan with fixed sizes.
   rows_by_expert<T> by_expert() const {
     rows_by_expert<T> range(plan_, rows());
     range.buffer_ = buffer_;

@@ -5,7 +5,6 @@
 #include <cstddef>
 #include <cstdint>
 
-#include <hmoe/core/limits.hpp>
 #include <hmoe/core/view.hpp>
 #include <hmoe/exchange/options.hpp>
 
@@ -30,15 +29,19 @@ enum class weighting : std::uint8_t {
   expert,  ///< Nowhere: the expert applies `inbox::weights()` itself.
 };
 
-/// All ranks must give the same values, except for `workspace`, `max_multiprocessors` and the timeout.
+/// The shape of a layer, and how a dispatcher moves it. All ranks must give the same values, except for
+/// `workspace`, `max_multiprocessors` and the timeout.
 struct dispatcher_options {
   std::int64_t experts = 0;     ///< Over all ranks.
   std::int64_t top_k = 0;       ///< Columns of the routing.
   std::int64_t hidden = 0;      ///< Elements in a token.
   std::int64_t max_tokens = 0;  ///< The most tokens in one rank's plan.
 
+  /// The order in which combine sums.
   hmoe::summation summation = hmoe::summation::by_node;
+  /// Whether messages carry only live rows, or are padded so that a graph can replay them.
   hmoe::sizing sizing = hmoe::sizing::exact;
+  /// Where the routing's weights apply.
   hmoe::weighting weighting = hmoe::weighting::output;
 
   /// Each expert's rows start at a multiple of this many rows. The padding is zero.
@@ -59,6 +62,7 @@ struct dispatcher_options {
   /// The most multiprocessors that a split call's kernels may use; 0 for all. NCCL has its own setting.
   int max_multiprocessors = 0;
 
+  /// The algorithm, the nodes, the timeout and the use of windows.
   exchange_options exchange{};
   /// Optional: the executor's memory for staging and planning, of at least
   /// `workspace_bytes(...).initial_workspace` bytes. It serves one dispatcher at a time. One that outgrows
@@ -66,34 +70,4 @@ struct dispatcher_options {
   vector_view<std::byte> workspace{};
 };
 
-namespace detail {
-
-/// Each inbox is a whole buffer, so more would be a mistake.
-inline constexpr int most_inboxes = 1024;
-
-inline void check_options(const dispatcher_options& options) {
-  require_in_range("experts", options.experts, 1, limits::experts);
-  require_in_range("top_k", options.top_k, 1, limits::top_k);
-  require_in_range("hidden", options.hidden, 1, limits::width);
-  require_in_range("max_tokens", options.max_tokens, 0, limits::rows / options.top_k);
-  require_in_range("summation", static_cast<int>(options.summation), 0,
-                   static_cast<int>(summation::by_choice));
-  require_in_range("sizing", static_cast<int>(options.sizing), 0, static_cast<int>(sizing::fixed));
-  require_in_range("weighting", static_cast<int>(options.weighting), 0, static_cast<int>(weighting::expert));
-  require_in_range("row_alignment", options.row_alignment, 1, limits::rows);
-  require_in_range("rows_per_expert", options.rows_per_expert, 0, limits::rows);
-  require(options.rows_per_expert % options.row_alignment == 0, "rows_per_expert is ",
-          options.rows_per_expert, ", which is not a multiple of row_alignment, ", options.row_alignment,
-          ".");
-  require_in_range("max_inbox_rows", options.max_inbox_rows, 0, limits::rows);
-  require(options.rows_per_expert == 0 || options.max_inbox_rows == 0,
-          "rows_per_expert and max_inbox_rows both size the inbox; give only one.");
-  require_in_range("max_row_bytes", options.max_row_bytes, 0, limits::width * std::int64_t{sizeof(float)});
-  require_in_range("inboxes", options.inboxes, 1, most_inboxes);
-  require_in_range("spare_slots", options.spare_slots, 0, limits::experts);
-  require(options.max_multiprocessors >= 0, "max_multiprocessors is ", options.max_multiprocessors,
-          "; it must not be negative.");
-}
-
-}  // namespace detail
 }  // namespace hmoe

@@ -16,7 +16,7 @@ namespace hmoe {
 class placement {
  public:
   /// `experts_of_rank[r]` lists the expert in each of rank r's slots. Every expert needs a slot; a rank needs
-  /// none.
+  /// none. It throws `errc::invalid_argument` for any other table.
   placement(std::int64_t experts, const std::vector<std::vector<std::int32_t>>& experts_of_rank) {
     detail::require_in_range("experts", experts, 1, limits::experts);
     detail::require_in_range("the number of ranks", std::ssize(experts_of_rank), 1, limits::ranks);
@@ -49,7 +49,9 @@ class placement {
     return {experts, table};
   }
 
+  /// The number of experts.
   std::int32_t experts() const { return static_cast<std::int32_t>(live().replicas_.size()); }
+  /// The number of ranks.
   int ranks() const { return static_cast<int>(live().first_slots_.size()) - 1; }
   /// The expert of each slot, in rank order.
   std::span<const std::int32_t> slots() const { return live().slots_; }
@@ -62,6 +64,7 @@ class placement {
   /// How many slots hold the expert.
   std::int32_t replicas_of(std::int32_t expert) const { return live().replicas_.at(expert); }
 
+  /// Whether every rank has the same experts in the same slots.
   friend bool operator==(const placement&, const placement&) = default;
 
  private:

@@ -7,10 +7,10 @@
 
 #include <hmoe/core/executor.hpp>
 #include <hmoe/detail/host/backend.hpp>
-#include <hmoe/detail/host/steps.hpp>
 
 namespace hmoe {
 
+/// The options of a `host_executor`.
 struct host_options {
   /// Threads that this rank's work may use. More than 1 needs OpenMP. Results do not depend on it.
   int threads = 1;
@@ -25,7 +25,11 @@ struct host_options {
 /// one.
 class host_executor : public detail::executor_handle<detail::host_backend> {
  public:
+  /// With the default options.
   host_executor() : host_executor(host_options{}) {}
+
+  /// Throws `errc::invalid_argument` for a bad option, and for more than one thread in a program without
+  /// OpenMP.
 
   explicit host_executor(const host_options& options)
       : executor_handle(

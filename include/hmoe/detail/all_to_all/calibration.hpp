@@ -7,8 +7,8 @@
 #include <cstdint>
 #include <span>
 
+#include <hmoe/detail/all_to_all/cost_model.hpp>
 #include <hmoe/detail/comm/rank_context.hpp>
-#include <hmoe/exchange/cost_model.hpp>
 
 namespace hmoe::detail {
 

@@ -5,11 +5,12 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <vector>
+#include <utility>
 
-#include <hmoe/detail/all_to_all/schedule.hpp>
+#include <hmoe/detail/all_to_all/cost_model.hpp>
+#include <hmoe/detail/all_to_all/follow_schedule.hpp>
+#include <hmoe/detail/all_to_all/posted_blocks.hpp>
 #include <hmoe/detail/comm/rank_context.hpp>
-#include <hmoe/exchange/cost_model.hpp>
 
 namespace hmoe::detail {
 
@@ -23,42 +24,6 @@ struct reordered_block {
     return {to + i * bytes, order == nullptr ? from : from + order[i] * bytes, bytes};
   }
 };
-
-/// On one node, small blocks skip the transport: each rank posts them into its neighbours' windows, meets,
-/// and collects its own. The two halves of the space alternate, so one barrier is enough.
-struct posted_block {
-  std::byte* const* peer_buffers;
-  const std::uint64_t* barriers_entered;
-  const std::int32_t* halted;
-  std::int64_t half_bytes;
-  std::int64_t bytes;
-  int self;
-  const std::byte* send;
-  std::int64_t send_stride;
-  std::byte* receive;
-  bool collecting;
-
-  HMOE_HOST_DEVICE block_copy operator()(std::int64_t peer) const {
-    if (halted != nullptr && *halted != 0) return {};
-    const std::uint64_t number = *barriers_entered + (collecting ? 0 : 1);
-    const std::int64_t half = static_cast<std::int64_t>(number % 2) * half_bytes;
-    // Slots of whole cache lines keep writers apart.
-    const std::int64_t slot = round_up(bytes, cache_line_bytes);
-    if (collecting)
-      return {receive + peer * bytes,
-              peer == self ? send + peer * send_stride : peer_buffers[self] + half + peer * slot, bytes};
-    return peer == self
-               ? block_copy{}
-               : block_copy{peer_buffers[peer] + half + self * slot, send + peer * send_stride, bytes};
-  }
-};
-
-/// The largest block that is posted, if there are windows; 0 for none.
-inline std::int64_t posted_block_bytes(const topology& nodes, std::int64_t at_least) {
-  // Above this, the second copy costs more than the handshake of MPI's single copy.
-  constexpr std::int64_t worthwhile = std::int64_t{32} << 10;
-  return nodes.nodes() == 1 ? round_up(std::max(at_least, worthwhile), cache_line_bytes) : 0;
-}
 
 template <class Backend>
 class dense_exchange {
@@ -114,6 +79,68 @@ class dense_exchange {
     table<std::int32_t> final_order;
   };
 
+  /// For `follow_schedule`. Relayed blocks alternate between two spare buffers.
+  class equal_blocks {
+   public:
+    equal_blocks(rank_context<Backend>& ranks, Backend& on, const route& way, std::int64_t bytes,
+                 std::int64_t send_stride, bool left_whole)
+        : context_(ranks),
+          on_(on),
+          way_(way),
+          bytes_(bytes),
+          stride_(send_stride),
+          left_whole_(left_whole),
+          frame_(ranks.scratch()) {
+      if (way.steps.stages.size() == 1) return;
+      const std::int64_t most_blocks =
+          std::ranges::max_element(way.steps.stages, {}, &stage::blocks_after)->blocks_after;
+      spare_bytes_ = round_up(most_blocks * bytes, block_alignment);
+      spares_ =
+          frame_.take<std::byte>(2 * spare_bytes_, "relaying an all-to-all; the flat algorithm needs none")
+              .data;
+    }
+
+    const std::byte* in_sending_order(std::size_t index, const std::byte* held) {
+      const stage& step = way_.steps.stages[index];
+      // With one stage, each message is one block, so a repeated block needs no copies.
+      const bool repeats = way_.steps.stages.size() > 1 && std::exchange(stride_, bytes_) != bytes_;
+      if (!repeats && step.order.empty()) return held;
+      std::byte* const ordered = room_for_arrivals(index, held);
+      copy_blocks(on_, step.blocks_before, bytes_,
+                  reordered_block{repeats ? nullptr : way_.orders[index].data(), held, ordered, bytes_});
+      return ordered;
+    }
+
+    std::byte* room_for_arrivals(std::size_t /*index*/, const std::byte* held) const {
+      return held == spares_ ? spares_ + spare_bytes_ : spares_;
+    }
+    byte_range sent(const block_run& run) const { return {run.first * stride_, run.count * bytes_}; }
+    byte_range arrived(const block_run& run) const { return {run.first * bytes_, run.count * bytes_}; }
+
+    message_list& messages() {
+      message_list& list = context_.messages();
+      list.left_whole = left_whole_;
+      return list;
+    }
+    void exchange() { context_.exchange(on_); }
+
+    void in_source_order(const std::byte* held, std::byte* receive) {
+      copy_blocks(on_, context_.size(), bytes_,
+                  reordered_block{way_.final_order.data(), held, receive, bytes_});
+    }
+
+   private:
+    rank_context<Backend>& context_;
+    Backend& on_;
+    const route& way_;
+    std::int64_t bytes_;
+    std::int64_t stride_;  // between the blocks that are held
+    bool left_whole_;
+    scratch_frame frame_;
+    std::byte* spares_ = nullptr;
+    std::int64_t spare_bytes_ = 0;
+  };
+
   void prepare(algorithm scheme) {
     route& made = routes_[static_cast<int>(scheme)];
     made.steps = make_schedule(context_.nodes(), scheme, context_.rank());
@@ -130,7 +157,10 @@ class dense_exchange {
     } else if (!sends_messages(bytes)) {
       post_and_collect(on, send, send_stride, receive, bytes);
     } else {
-      follow(on, routes_[static_cast<int>(scheme_for(bytes))], send, send_stride, receive, bytes);
+      const route& way = routes_[static_cast<int>(scheme_for(bytes))];
+      equal_blocks blocks(context_, on, way, bytes, send_stride,
+                          !cut_as_asked_ && better_left_whole(costs_, bytes));
+      follow_schedule(way.steps, blocks, send, receive);
     }
   }
 
@@ -150,46 +180,6 @@ class dense_exchange {
     context_.barrier(on, context_.extras(), 0);
     block.collecting = true;
     copy_blocks(on, context_.size(), bytes, block);
-  }
-
-  void follow(Backend& on, const route& way, const std::byte* send, std::int64_t send_stride,
-              std::byte* receive, std::int64_t bytes) {
-    const std::vector<stage>& stages = way.steps.stages;
-    std::int64_t most_blocks = 0;
-    for (const stage& step : stages) most_blocks = std::max<std::int64_t>(most_blocks, step.blocks_after);
-    scratch_frame frame(context_.scratch());
-    const std::int64_t spare_bytes = round_up(most_blocks * bytes, block_alignment);
-    std::byte* const spares =
-        stages.size() == 1
-            ? nullptr
-            : frame.take<std::byte>(2 * spare_bytes, "relaying an all-to-all; the flat algorithm needs none")
-                  .data;
-    const std::byte* held = send;
-    const auto spare = [&] { return held == spares ? spares + spare_bytes : spares; };
-
-    for (std::size_t i = 0; i < stages.size(); ++i) {
-      const stage& step = stages[i];
-      // With one stage, each message is one block, so a repeated block needs no copies.
-      const std::int64_t stride = stages.size() == 1 ? send_stride : bytes;
-      const bool repeat = i == 0 && stride != send_stride;
-      if (repeat || !step.order.empty()) {
-        copy_blocks(on, step.blocks_before, bytes,
-                    reordered_block{repeat ? nullptr : way.orders[i].data(), held, spare(), bytes});
-        held = spare();
-      }
-      std::byte* const arrivals = i + 1 == stages.size() && way.steps.final_order.empty() ? receive : spare();
-      message_list& messages = context_.messages();
-      messages.left_whole = !cut_as_asked_ && better_left_whole(costs_, bytes);
-      for (const block_run& run : step.sends)
-        messages.send(run.peer, held + run.first * stride, run.count * bytes);
-      for (const block_run& run : step.receives)
-        messages.receive(run.peer, arrivals + run.first * bytes, run.count * bytes);
-      context_.exchange(on);
-      held = arrivals;
-    }
-    if (!way.steps.final_order.empty()) {
-      copy_blocks(on, context_.size(), bytes, reordered_block{way.final_order.data(), held, receive, bytes});
-    }
   }
 
   rank_context<Backend>& context_;

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <span>
 #include <utility>
 #include <vector>
@@ -57,36 +58,14 @@ class ragged_exchange {
     const schedule& way = dense_.schedule_of(scheme_);
     // The previous call's kernels may still be reading its lists.
     if (scheme_ != algorithm::flat) context_.wait_for_stream(on);
-    scratch_frame frame(context_.scratch());
-    scratch_frame list_frame(lists_);
-    const auto take = [&](const size_list& sizes) {
-      return frame.take<std::byte>(starts_of(sizes).back(), "relaying an all-to-all").data;
-    };
-    const std::byte* held = send;
-    const size_list* held_sizes = &sizes_.front();
-    for (std::size_t i = 0; i < way.stages.size(); ++i) {
-      const stage& step = way.stages[i];
-      if (!step.order.empty())
-        held = reorder(on, list_frame, step.order, *held_sizes, held, take(*held_sizes));
-      std::byte* const arrivals =
-          i + 1 == way.stages.size() && way.final_order.empty() ? receive : take(arrived(i));
-      message_list& messages = context_.messages();
-      starts_of(sending(i));
-      for (const block_run& run : step.sends)
-        messages.send(run.peer, held + starts_[run.first], bytes_of(run));
-      starts_of(arrived(i));
-      for (const block_run& run : step.receives)
-        messages.receive(run.peer, arrivals + starts_[run.first], bytes_of(run));
-      context_.exchange(on);
-      held = arrivals;
-      held_sizes = &arrived(i);
-    }
-    if (!way.final_order.empty()) reorder(on, list_frame, way.final_order, *held_sizes, held, receive);
+    unequal_blocks blocks(*this, on, way);
+    follow_schedule(way, blocks, send, receive);
   }
 
  private:
   using size_list = std::pmr::vector<block_size>;
 
+  size_list& before(std::size_t stage) { return sizes_[2 * stage]; }
   size_list& sending(std::size_t stage) { return sizes_[2 * stage + 1]; }
   size_list& arrived(std::size_t stage) { return sizes_[2 * stage + 2]; }
 
@@ -95,63 +74,123 @@ class ragged_exchange {
     for (std::size_t i = 0; i < from.size(); ++i) to[i] = from[order.empty() ? i : order[i]];
   }
 
+  static std::byte* bytes_of(size_list& sizes) { return reinterpret_cast<std::byte*>(sizes.data()); }
+
+  /// For `follow_schedule`: the sizes, in host memory. It keeps every stage's lists, which the payload then
+  /// needs.
+  struct size_blocks {
+    ragged_exchange& owner;
+    const schedule& way;
+    message_list* list = nullptr;
+
+    const std::byte* in_sending_order(std::size_t index, const std::byte* /*held*/) {
+      permute(way.stages[index].order, owner.before(index), owner.sending(index));
+      owner.arrived(index).resize(way.stages[index].blocks_after);
+      return bytes_of(owner.sending(index));
+    }
+
+    std::byte* room_for_arrivals(std::size_t index, const std::byte* /*held*/) {
+      return bytes_of(owner.arrived(index));
+    }
+
+    static byte_range sent(const block_run& run) {
+      constexpr std::int64_t bytes = sizeof(block_size);
+      return {run.first * bytes, run.count * bytes};
+    }
+    static byte_range arrived(const block_run& run) { return sent(run); }
+
+    message_list& messages() { return *(list = &owner.context_.messages()); }
+
+    void exchange() {
+      list->copy_own(owner.context_.rank(),
+                     [](void* to, const void* from, std::int64_t bytes) { std::memcpy(to, from, bytes); });
+      owner.context_.peers().exchange(*list);
+    }
+
+    void in_source_order(const std::byte* /*held*/, std::byte* /*receive*/) {
+      permute(way.final_order, owner.before(way.stages.size()), owner.sizes_.back());
+    }
+  };
+
   void relay_sizes() {
-    constexpr std::int64_t bytes = sizeof(block_size);
     const schedule& way = dense_.schedule_of(scheme_);
-    const size_list* held = &sizes_.front();
-    for (std::size_t i = 0; i < way.stages.size(); ++i) {
-      const stage& step = way.stages[i];
-      permute(step.order, *held, sending(i));
-      arrived(i).resize(step.blocks_after);
-      message_list& messages = context_.messages();
-      const block_size* kept = nullptr;
-      for (const block_run& run : step.sends) {
-        if (run.peer == context_.rank())
-          kept = &sending(i)[run.first];
-        else
-          messages.send(run.peer, &sending(i)[run.first], run.count * bytes);
-      }
-      for (const block_run& run : step.receives) {
-        if (run.peer == context_.rank())
-          std::copy_n(kept, run.count, &arrived(i)[run.first]);
-        else
-          messages.receive(run.peer, &arrived(i)[run.first], run.count * bytes);
-      }
-      context_.peers().exchange(messages);
-      held = &arrived(i);
-    }
-    permute(way.final_order, *held, sizes_.back());
+    size_blocks blocks{*this, way};
+    sizes_.back().resize(context_.size());
+    follow_schedule(way, blocks, bytes_of(sizes_.front()), bytes_of(sizes_.back()));
+    if (way.final_order.empty()) arrived(way.stages.size() - 1) = sizes_.back();
   }
 
-  const std::vector<std::int64_t>& starts_of(const size_list& sizes) {
-    starts_.assign(1, 0);
-    for (const block_size& size : sizes) starts_.push_back(starts_.back() + size.bytes);
-    return starts_;
-  }
-  std::int64_t bytes_of(const block_run& run) const {
-    return starts_[run.first + run.count] - starts_[run.first];
-  }
+  /// For `follow_schedule`: the payload, once every stage's sizes are known.
+  class unequal_blocks {
+   public:
+    unequal_blocks(ragged_exchange& owner, Backend& on, const schedule& way)
+        : owner_(owner), on_(on), way_(way), frame_(owner.context_.scratch()), list_frame_(owner.lists_) {}
 
-  std::byte* reorder(Backend& on, scratch_frame& frame, const std::vector<std::int32_t>& order,
-                     const size_list& sizes, const std::byte* from, std::byte* to) {
-    const vector_view<block_copy> list = frame.take<block_copy>(std::ssize(order));
-    starts_of(sizes);
-    std::int64_t written = 0;
-    std::int64_t largest = 0;
-    for (std::int64_t i = 0; i < list.size; ++i) {
-      list[i] = {to + written, from + starts_[order[i]], sizes[order[i]].bytes};
-      written += list[i].bytes;
-      largest = std::max(largest, list[i].bytes);
+    const std::byte* in_sending_order(std::size_t index, const std::byte* held) {
+      if (const std::vector<std::int32_t>& order = way_.stages[index].order; !order.empty()) {
+        find_starts(owner_.before(index), owner_.arrived_starts_);
+        held = reorder(order, held, room_for_arrivals(index, held));
+      }
+      find_starts(owner_.sending(index), owner_.sent_starts_);
+      find_starts(owner_.arrived(index), owner_.arrived_starts_);
+      return held;
     }
-    copy_blocks(on, list.size, largest, listed_block{list.data});
-    return to;
-  }
+
+    std::byte* room_for_arrivals(std::size_t /*index*/, const std::byte* /*held*/) {
+      return frame_.take<std::byte>(owner_.arrived_starts_.back(), "relaying an all-to-all").data;
+    }
+
+    byte_range sent(const block_run& run) const {
+      return range_in(owner_.sent_starts_, run.first, run.count);
+    }
+    byte_range arrived(const block_run& run) const {
+      return range_in(owner_.arrived_starts_, run.first, run.count);
+    }
+    message_list& messages() { return owner_.context_.messages(); }
+    void exchange() { owner_.context_.exchange(on_); }
+    void in_source_order(const std::byte* held, std::byte* receive) {
+      reorder(way_.final_order, held, receive);
+    }
+
+   private:
+    static void find_starts(const size_list& sizes, std::vector<std::int64_t>& starts) {
+      starts.assign(1, 0);
+      for (const block_size& size : sizes) starts.push_back(starts.back() + size.bytes);
+    }
+
+    static byte_range range_in(const std::vector<std::int64_t>& starts, std::int32_t first,
+                               std::int32_t count) {
+      return {starts[first], starts[first + count] - starts[first]};
+    }
+
+    /// `from` holds the blocks that `arrived_starts_` describes.
+    std::byte* reorder(const std::vector<std::int32_t>& order, const std::byte* from, std::byte* to) {
+      const vector_view<block_copy> list = list_frame_.take<block_copy>(std::ssize(order));
+      std::int64_t written = 0;
+      std::int64_t largest = 0;
+      for (std::int64_t i = 0; i < list.size; ++i) {
+        const byte_range block = range_in(owner_.arrived_starts_, order[i], 1);
+        list[i] = {to + written, from + block.start, block.size};
+        written += block.size;
+        largest = std::max(largest, block.size);
+      }
+      copy_blocks(on_, list.size, largest, listed_block{list.data});
+      return to;
+    }
+
+    ragged_exchange& owner_;
+    Backend& on_;
+    const schedule& way_;
+    scratch_frame frame_;
+    scratch_frame list_frame_;
+  };
 
   rank_context<Backend>& context_;
   dense_exchange<Backend>& dense_;
   algorithm scheme_ = algorithm::flat;
   std::vector<size_list> sizes_;  // as given; before and after each stage; by source
-  std::vector<std::int64_t> starts_;
+  std::vector<std::int64_t> sent_starts_;
+  std::vector<std::int64_t> arrived_starts_;
   scratch_stack lists_;  // in host memory that kernels can read
 };
 

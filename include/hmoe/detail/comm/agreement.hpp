@@ -7,7 +7,6 @@
 #include <exception>
 #include <map>
 #include <optional>
-#include <random>
 #include <sstream>
 #include <string>
 #include <type_traits>
@@ -15,6 +14,8 @@
 #include <vector>
 
 #include <hmoe/detail/comm/checked_transport.hpp>
+#include <hmoe/detail/core/random_word.hpp>
+#include <hmoe/detail/values/option_checks.hpp>
 
 namespace hmoe::detail {
 
@@ -118,29 +119,12 @@ inline void agree(checked_transport& peers, const option_list& mine) {
   fail(errc::disagreement, "ranks disagree on their options; are they built from one version of hmoe?");
 }
 
-inline std::uint64_t random_word() {
-  std::random_device source;
-  return mix(source(), source());
-}
-
 inline std::string describe(const topology& nodes) {
   if (nodes.ranks() == 0) return "discovered nodes";
   std::uint64_t hash = 0;
   for (int rank = 0; rank < nodes.ranks(); ++rank) hash = mix(hash, nodes.node_of(rank));
   return text(nodes.ranks(), " ranks in ", nodes.nodes(), " nodes (fingerprint ",
               static_cast<std::uint32_t>(hash), ")");
-}
-
-inline void check_options(const exchange_options& options, int ranks) {
-  require(options.topology.ranks() == 0 || options.topology.ranks() == ranks, "the topology has ",
-          options.topology.ranks(), " ranks, but the transport has ", ranks, ".");
-  require_in_range("algorithm", static_cast<int>(options.algorithm), 0, static_cast<int>(algorithm::rail));
-  require_in_range("network_message_bytes", options.network_message_bytes, 0, limits::bytes);
-  const link_costs& costs = options.costs;
-  for (const double cost : {costs.network_message_seconds, costs.network_bytes_per_second,
-                            costs.local_message_seconds, costs.local_bytes_per_second}) {
-    require(cost > 0, "costs holds ", cost, "; times and rates must be above 0.");
-  }
 }
 
 /// The first thing that every collective object does: compares options, and finds the nodes.

@@ -51,7 +51,7 @@ class any_transport {
 };
 
 template <transport T>
-class erased_transport final : public any_transport {
+class erased_transport : public any_transport {
   using traits = transport_traits<T>;
   static constexpr bool has_enqueue = requires(T& t, const batch& b) { traits::enqueue(t, b, nullptr); };
 
@@ -132,16 +132,21 @@ std::unique_ptr<any_transport> erase(T& target) {
 }
 
 /// The transport of a rank that has no peers, and so no messages.
-class single_rank_transport {
- public:
-  static single_rank_transport& get() {
-    static single_rank_transport stateless;
-    return stateless;
-  }
+struct single_rank_transport {
   static int rank() { return 0; }
   static int size() { return 1; }
   static void start(const batch& /*messages*/) {}
   static bool test() { return true; }
 };
+
+inline std::unique_ptr<any_transport> make_single_rank_transport() {
+  struct holder {
+    single_rank_transport target;
+  };
+  struct owner : holder, erased_transport<single_rank_transport> {
+    owner() : erased_transport(target) {}
+  };
+  return std::make_unique<owner>();
+}
 
 }  // namespace hmoe::detail

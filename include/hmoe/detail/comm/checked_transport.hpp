@@ -10,7 +10,6 @@
 #include <memory_resource>
 #include <optional>
 #include <string>
-#include <thread>
 #include <utility>
 #include <vector>
 
@@ -18,31 +17,12 @@
 #include <hmoe/detail/comm/call.hpp>
 #include <hmoe/detail/comm/call_order.hpp>
 #include <hmoe/detail/comm/guarded_memory.hpp>
+#include <hmoe/detail/comm/message_list.hpp>
 #include <hmoe/detail/comm/open_files.hpp>
 #include <hmoe/detail/comm/roll_call.hpp>
 #include <hmoe/exchange/options.hpp>
 
 namespace hmoe::detail {
-
-/// A batch being put together. It keeps its capacity, so a steady loop allocates nothing.
-struct message_list {
-  std::vector<outgoing_message> sends;
-  std::vector<incoming_message> receives;
-  bool left_whole = false;  // rather than cut for the network
-
-  void clear() {
-    left_whole = false;
-    sends.clear();
-    receives.clear();
-  }
-  bool empty() const { return sends.empty() && receives.empty(); }
-  void send(int peer, const void* data, std::int64_t bytes) {
-    if (bytes > 0) sends.push_back({peer, data, bytes});
-  }
-  void receive(int peer, void* data, std::int64_t bytes) {
-    if (bytes > 0) receives.push_back({peer, data, bytes});
-  }
-};
 
 /// Where a transport that ignores tags carries them: one word sent ahead to each peer, and one received.
 struct tag_words {
@@ -90,7 +70,7 @@ class checked_transport {
     features_.network_message_bytes = network_message_bytes;
   }
 
-  /// Whether a split call's thread, which has its turn, is the caller. It naps between polls, to leave the
+  /// Whether a split call's thread, which has its turn, is the caller. It sleeps between polls, to leave the
   /// core to the work that it hides behind.
   void set_background(bool background) { background_ = background; }
 
@@ -155,28 +135,22 @@ class checked_transport {
     for (int poll = 0; poll < eager_polls; ++poll) {
       if (done()) return;
     }
-    wait_clock watch(timeout_);
     time_span charged{0};
-    while (true) {
-      if (background_ || charged > restless_wait)
-        std::this_thread::sleep_for(std::clamp<time_span>(charged * nap_share, nap, longest_nap));
-      else
-        std::this_thread::yield();
-      if (done()) return;
-      const time_span elapsed = watch.elapsed();
-      if (elapsed - charged < look_around_every) continue;
-      awaited_.clear();
-      awaited(awaited_);
-      std::ranges::sort(awaited_);
-      awaited_.erase(std::unique(awaited_.begin(), awaited_.end()), awaited_.end());
-      for (const int peer : awaited_) counters_[peer].wait_seconds += (elapsed - charged).count();
-      // Judged by the previous look, since the process may have been stopped in between.
-      const bool arrived_late = std::exchange(charged, elapsed) < timeout_ / 2;
-      // Polling for notices also lets MPI flush sends that it has buffered, while we wait on a window.
-      const auto heard = guarded([&] { return transport_->poll_notice(); });
-      if (heard) give_up(stop_reason::heard_another, awaited_, current_, heard, arrived_late);
-      if (elapsed > timeout_ && !done()) give_up(stop_reason::deadline, awaited_, current_);
-    }
+    const bool in_time =
+        poll_until(timeout_, background_ ? in_background : in_foreground, done, [&](time_span waited) {
+          if (waited - charged < accounting_period && waited <= timeout_) return;
+          awaited_.clear();
+          awaited(awaited_);
+          std::ranges::sort(awaited_);
+          awaited_.erase(std::unique(awaited_.begin(), awaited_.end()), awaited_.end());
+          for (const int peer : awaited_) counters_[peer].wait_seconds += (waited - charged).count();
+          // Judged by the previous period, since the process may have been stopped in between.
+          const bool arrived_late = std::exchange(charged, waited) < timeout_ / 2;
+          // Polling for notices also lets MPI flush sends that it has buffered, while we wait on a window.
+          const auto heard = guarded([&] { return transport_->poll_notice(); });
+          if (heard) give_up(stop_reason::heard_another, awaited_, current_, heard, arrived_late);
+        });
+    if (!in_time) give_up(stop_reason::deadline, awaited_, current_);
   }
 
   /// Holds a roll call, poisons the object and throws the verdict.
@@ -248,13 +222,13 @@ class checked_transport {
   /// Polls before the first yield. Few, because a spinning rank may be holding the core that its peer needs.
   static constexpr int eager_polls = 8;
   /// How often a wait charges its time to peers and listens for a roll call.
-  static constexpr time_span look_around_every{200e-6};
-  /// After this long, a nap's delay no longer matters.
-  static constexpr time_span restless_wait{2};
-  /// Each waking takes the core from the experts, so naps grow with the wait, but never so far that a
-  /// socket's buffer runs dry.
-  static constexpr double nap_share = 0.25;
-  static constexpr time_span longest_nap{1e-3};
+  static constexpr time_span accounting_period{200e-6};
+  /// After two seconds a sleep's delay no longer matters. Each waking takes the core from the experts, so
+  /// sleeps grow with the wait, but never so far that a socket's buffer runs dry.
+  static constexpr backoff in_foreground{
+      .yielding = time_span{2}, .sleep_share = 0.25, .longest_sleep = time_span{1e-3}};
+  static constexpr backoff in_background{time_span{0}, in_foreground.sleep_share,
+                                         in_foreground.longest_sleep};
 
   batch prepared() const { return {wire_.sends, wire_.receives, current_.tag()}; }
 

@@ -14,6 +14,13 @@ struct call_outputs {
   matrix_view<std::byte> rows{};
   matrix_view<std::byte> row_weights{};
   matrix_view<std::byte> weights_gradient{};
+  bool rows_are_inbox = false;  // as the rows' weights always are
+
+  /// What the caller can still see once the call has thrown. It gets no inbox then, and peers may yet write
+  /// there.
+  call_outputs after_throw() const {
+    return {.rows = rows_are_inbox ? matrix_view<std::byte>{} : rows, .weights_gradient = weights_gradient};
+  }
 };
 
 /// By worker.
@@ -42,16 +49,13 @@ struct fill_with_nan {
   }
 };
 
-/// On a GPU the step follows every call and nearly always does nothing, so it is small.
-template <class Backend>
-inline constexpr std::int64_t nan_workers = Backend::is_host ? 1 : 1024;
-
 /// `rank_context::collective`, and NaN in `outputs` if it throws or the GPU halts; in their rows alone if
 /// `*inbox_failed` is set.
 template <class Backend, class Body>
 void collective_or_nan(rank_context<Backend>& ranks, Backend& on, const call& which,
                        const call_outputs& outputs, const std::int32_t* inbox_failed, const Body& body) {
-  constexpr std::int64_t workers = nan_workers<Backend>;
+  // On a GPU the step follows every call and nearly always does nothing, so it is small.
+  constexpr std::int64_t workers = Backend::small_step_size;
   const std::int32_t* const halted = ranks.size() > 1 ? ranks.io().halted() : nullptr;
   try {
     ranks.collective(on, which, [&] {
@@ -61,7 +65,7 @@ void collective_or_nan(rank_context<Backend>& ranks, Backend& on, const call& wh
     });
   } catch (...) {
     try {
-      run(on, each(workers, fill_with_nan{outputs, workers, true, nullptr, nullptr}));
+      run(on, each(workers, fill_with_nan{outputs.after_throw(), workers, true, nullptr, nullptr}));
       ranks.io().note_work(on);
     } catch (const error&) {  // NOLINT(bugprone-empty-catch): the first failure is the one to report
     }

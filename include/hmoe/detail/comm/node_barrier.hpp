@@ -11,6 +11,7 @@
 
 #include <hmoe/core/config.hpp>
 #include <hmoe/detail/comm/call.hpp>
+#include <hmoe/detail/core/atomics.hpp>
 
 namespace hmoe::detail {
 
@@ -22,31 +23,12 @@ struct alignas(cache_line_bytes) mailbox {
   std::int64_t offset;
 };
 
-HMOE_HOST_DEVICE inline void store_release(std::uint64_t* target, std::uint64_t value) {
-#ifdef __CUDA_ARCH__
-  __threadfence_system();
-  asm volatile("st.release.sys.u64 [%0], %1;" ::"l"(target), "l"(value) : "memory");
-#else
-  __atomic_store_n(target, value, __ATOMIC_RELEASE);
-#endif
-}
-
-HMOE_HOST_DEVICE inline std::uint64_t load_acquire(const std::uint64_t* source) {
-#ifdef __CUDA_ARCH__
-  std::uint64_t value;
-  asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(value) : "l"(source) : "memory");
-  return value;
-#else
-  return __atomic_load_n(source, __ATOMIC_ACQUIRE);
-#endif
-}
-
 /// Neighbours are named by local index.
 struct node_barrier {
   int neighbours;
   int self;
   std::byte* const* mailboxes;  // each neighbour's [2][neighbours] mailboxes
-  std::uint64_t* held;  // how many barriers so far; one copy per neighbour, so that threads share nothing
+  std::uint64_t* entered;  // how many barriers so far; one copy per neighbour, so that threads share nothing
   std::uint64_t tag;
   std::int64_t offset;        // where in this rank's window the call's data is
   std::byte* const* windows;  // each neighbour's window
@@ -61,7 +43,7 @@ struct node_barrier {
   }
 
   HMOE_HOST_DEVICE void post(int neighbour) const {
-    const std::uint64_t number = ++held[neighbour];
+    const std::uint64_t number = ++entered[neighbour];
     mailbox& theirs = box(neighbour, self, number);
     theirs.tag = tag;
     theirs.offset = offset;
@@ -71,16 +53,16 @@ struct node_barrier {
   /// After giving up on a neighbour. It may yet read rows that this rank no longer keeps still, so it must
   /// not find the barrier complete.
   HMOE_HOST_DEVICE void withdraw(int neighbour) const {
-    store_release(&box(neighbour, self, held[neighbour]).number, 0);
+    store_release(&box(neighbour, self, entered[neighbour]).number, 0);
   }
 
   HMOE_HOST_DEVICE bool arrived(int neighbour) const {
-    return load_acquire(&box(self, neighbour, held[neighbour]).number) == held[neighbour];
+    return load_acquire(&box(self, neighbour, entered[neighbour]).number) == entered[neighbour];
   }
 
   /// Returns whether the neighbour, which has arrived, is in the same call.
   HMOE_HOST_DEVICE bool read_arrival(int neighbour) const {
-    const mailbox& mine = box(self, neighbour, held[neighbour]);
+    const mailbox& mine = box(self, neighbour, entered[neighbour]);
     places[neighbour] = windows[neighbour] + mine.offset;
     return mine.tag == tag;
   }

@@ -1,7 +1,6 @@
 // A rank's connection to its peers on one executor: messages, barriers and the memory that they use.
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -11,54 +10,33 @@
 #include <vector>
 
 #include <hmoe/detail/comm/agreement.hpp>
+#include <hmoe/detail/comm/table.hpp>
 #include <hmoe/detail/comm/window.hpp>
 #include <hmoe/detail/comm/window_probe.hpp>
+#include <hmoe/detail/core/backend.hpp>
 #include <hmoe/detail/core/block_copy.hpp>
-#include <hmoe/detail/host/device_io.hpp>
 
 namespace hmoe::detail {
-
-/// A copy of a host table in the executor's memory. The copy is only sure to be complete after a
-/// `wait_for_stream`.
-template <class T>
-class table {
- public:
-  table() = default;
-  template <class Link>
-  table(Link& owner, const std::vector<T>& values)
-      : host_(owner.host_memory(), std::ssize(values) * std::int64_t{sizeof(T)}, "a table") {
-    std::ranges::copy(values, host_.data<T>());
-    if constexpr (!Link::backend_type::is_host) {
-      device_ = memory_block(owner.memory(), host_.bytes(), "a table");
-      owner.backend().copy(device_.data(), host_.data(), host_.bytes());
-    }
-  }
-  T* data() const { return device_.bytes() > 0 ? device_.data<T>() : host_.data<T>(); }
-
- private:
-  memory_block host_;
-  memory_block device_;
-};
 
 template <class Backend>
 class rank_context {
  public:
   using backend_type = Backend;
+  using device_io = typename Backend::device_io;
 
   /// Collective. `agreed` must be the same on every rank.
   rank_context(std::shared_ptr<Backend> backend, std::unique_ptr<any_transport> transport,
                const exchange_options& options, option_list agreed)
       : backend_(std::move(backend)),
         peers_(std::move(transport), options.timeout),
-        memory_(std::make_shared<guarded_memory>(backend_->memory(), peers_.in_flight(), !Backend::is_host,
-                                                 courier<Backend>::resource_owner(backend_))),
-        host_memory_(
-            std::make_shared<guarded_memory>(Backend::host_memory(), peers_.in_flight(), !Backend::is_host)),
+        memory_(std::make_shared<guarded_memory>(backend_->memory(), peers_.in_flight(),
+                                                 Backend::asynchronous, device_io::resource_owner(backend_))),
+        host_memory_(std::make_shared<guarded_memory>(Backend::host_memory(), peers_.in_flight(),
+                                                      Backend::asynchronous)),
         scratch_(memory_.get(), [this] { return io_->ready_to_free(); }) {
-    agreed.emplace_back("the executor", Backend::is_host ? "host" : "CUDA");
+    agreed.emplace_back("the executor", Backend::name);
     agree_on_options(peers_, options, std::move(agreed));
-    succeed_together(peers_,
-                     [&] { io_ = std::make_unique<courier<Backend>>(backend_, peers_, memory_.get()); });
+    succeed_together(peers_, [&] { io_ = std::make_unique<device_io>(backend_, peers_, memory_.get()); });
     if (!options.windows)
       why_no_windows_ = "the windows option is off.";
     else if (nodes().nodes() == size())
@@ -76,10 +54,10 @@ class rank_context {
   int local_index() const { return nodes().local_index(rank()); }
   guarded_memory* memory() const { return memory_.get(); }
   guarded_memory* host_memory() const { return host_memory_.get(); }
-  /// For whatever may outlive the link, and still has memory to give back.
+  /// For whatever may outlive this object, and still has memory to give back.
   std::array<std::shared_ptr<void>, 2> keep_memory() const { return {memory_, host_memory_}; }
   scratch_stack& scratch() { return scratch_; }
-  courier<Backend>& io() const { return *io_; }
+  device_io& io() const { return *io_; }
 
   /// Empty if windows are in use.
   const std::string& why_no_windows() const { return why_no_windows_; }
@@ -101,11 +79,11 @@ class rank_context {
       mailboxes_ = {*this, barrier_window_->bases()};
       extras_ = {*this, extras};
       places_ = {*this, extras};
-      held_ = {*this, std::vector<std::uint64_t>(neighbours())};
+      entered_ = {*this, std::vector<std::uint64_t>(neighbours())};
       backend_->zero(barrier_window_->data(), mailbox_bytes);
       wait_for_stream(*backend_);
     });
-    if constexpr (!Backend::is_host) {
+    if constexpr (Backend::sharing::needs_probe) {
       if (const auto lost = probe_window(*this, next_barrier(extras_.data(), 0))) {
         why_no_windows_ = cause_of(*lost);
         barrier_window_.reset();
@@ -117,7 +95,7 @@ class rank_context {
   /// Each neighbour's extra bytes.
   std::byte* const* extras() const { return extras_.data(); }
   /// How many barriers this rank has entered, in the executor's memory.
-  const std::uint64_t* barriers_entered() const { return held_.data(); }
+  const std::uint64_t* barriers_entered() const { return entered_.data(); }
 
   /// A barrier in the node. Returns a table of each neighbour's window plus the offset that it gave.
   std::byte* const* barrier(Backend& on, std::byte* const* windows, std::int64_t offset) {
@@ -133,15 +111,8 @@ class rank_context {
 
   /// Moves the list's messages, which are in the executor's memory. Those to this rank itself are copied.
   void exchange(Backend& on) {
-    auto receive = messages_.receives.begin();
-    for (const outgoing_message& send : messages_.sends) {
-      if (send.peer != rank()) continue;
-      while (receive->peer != rank()) ++receive;
-      on.copy((receive++)->data, send.data, send.bytes);
-    }
-    std::erase_if(messages_.sends, [&](const outgoing_message& message) { return message.peer == rank(); });
-    std::erase_if(messages_.receives,
-                  [&](const incoming_message& message) { return message.peer == rank(); });
+    messages_.copy_own(rank(),
+                       [&](void* to, const void* from, std::int64_t bytes) { on.copy(to, from, bytes); });
     io_->exchange(on, messages_);
   }
 
@@ -167,7 +138,7 @@ class rank_context {
   void collective(Backend& on, const call& which, const Body& body) {
     peers_.join();
     check_usable();
-    [[maybe_unused]] const typename courier<Backend>::range marked(name_of(which.what));
+    [[maybe_unused]] const typename device_io::profiler_range marked(name_of(which.what));
     peers_.begin(which);
     peers_.guarded([&] {
       io_->begin_call(on);
@@ -187,7 +158,7 @@ class rank_context {
     return {.neighbours = neighbours(),
             .self = local_index(),
             .mailboxes = mailboxes_.data(),
-            .held = held_.data(),
+            .entered = entered_.data(),
             .tag = peers_.current().tag(),
             .offset = offset,
             .windows = windows,
@@ -199,13 +170,13 @@ class rank_context {
   std::shared_ptr<guarded_memory> memory_;
   std::shared_ptr<guarded_memory> host_memory_;
   scratch_stack scratch_;
-  std::unique_ptr<courier<Backend>> io_;
+  std::unique_ptr<device_io> io_;
   std::string why_no_windows_;
   std::unique_ptr<window<Backend>> barrier_window_;
   table<std::byte*> mailboxes_;
   table<std::byte*> extras_;
   table<std::byte*> places_;
-  table<std::uint64_t> held_;
+  table<std::uint64_t> entered_;
   message_list messages_;
 };
 

@@ -12,12 +12,13 @@
 #include <cerrno>
 #include <cstddef>
 #include <cstdint>
-#include <random>
 #include <string>
 #include <system_error>
 #include <utility>
 
+#include <hmoe/detail/core/random_word.hpp>
 #include <hmoe/detail/core/sharing.hpp>
+#include <hmoe/detail/values/require.hpp>
 
 namespace hmoe::detail {
 
@@ -55,7 +56,7 @@ class shared_segment {
     // Growing a file past this limit would kill the process with SIGXFSZ.
     rlimit size{};
     if (getrlimit(RLIMIT_FSIZE, &size) == 0 && size.rlim_cur < static_cast<rlim_t>(bytes)) refuse(EFBIG);
-    if (named) name_.token = mix(process_identity(), std::random_device{}()) | 1;
+    if (named) name_.token = random_word() | 1;
     file_ = named ? open(name_.path().c_str(), O_RDWR | O_CLOEXEC | O_CREAT | O_EXCL, S_IRUSR | S_IWUSR)
                   : open("/dev/shm", O_RDWR | O_CLOEXEC | O_TMPFILE, S_IRUSR | S_IWUSR);
     if (file_ < 0) refuse_to_open(errno);

@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <span>
 #include <string>
@@ -14,13 +13,15 @@
 #include <vector>
 
 #include <hmoe/detail/comm/agreement.hpp>
+#include <hmoe/detail/comm/block_registry.hpp>
 #include <hmoe/detail/core/sharing.hpp>
 
 namespace hmoe::detail {
 
 template <class Backend>
 class window {
-  using kind = sharing<Backend>;
+  using kind = typename Backend::sharing;
+  using registry = block_registry<typename kind::block>;
   using shared_block = std::shared_ptr<typename kind::block>;
 
  public:
@@ -28,14 +29,14 @@ class window {
   /// `why_not`.
   static std::unique_ptr<window> open(Backend& backend, checked_transport& peers, std::int64_t bytes,
                                       std::string& why_not) {
-    const std::vector<request> requests =
-        gather(peers, request{process_identity(), kind::queue_of(backend), bytes});
+    const std::vector<rank_facts> facts =
+        gather(peers, rank_facts{registry::process_identity(), kind::queue_of(backend), bytes});
     std::unique_ptr<window> made;
-    std::optional<error> failure = find_shared_queue(requests);
+    std::optional<error> failure = find_shared_queue(facts);
     bool needs_name = false;
     const auto attempt = [&](bool named) {
       made.reset(new window(peers.in_flight(), bytes));
-      failure = made->connect(backend, peers, requests, named, needs_name);
+      failure = made->connect(backend, peers, facts, named, needs_name);
     };
     if (!failure) attempt(false);
     if (failure && std::ranges::count(gather(peers, int{needs_name}), 1) > 0) attempt(true);
@@ -49,7 +50,7 @@ class window {
   ~window() {
     if (!blocks_->own) return;
     if (auto later =
-            in_flight_->deferral_for({data(), static_cast<std::size_t>(bytes_)}, !Backend::is_host)) {
+            in_flight_->deferral_for({data(), static_cast<std::size_t>(bytes_)}, Backend::asynchronous)) {
       later->held = std::move(blocks_);
       deferred_releases::add(*std::move(later));
     }
@@ -60,7 +61,7 @@ class window {
   const std::vector<std::byte*>& bases() const { return bases_; }
 
  private:
-  struct request {
+  struct rank_facts {
     std::uint64_t process;
     std::uint64_t queue;
     std::int64_t bytes;
@@ -77,7 +78,8 @@ class window {
       mappings.clear();
       threads.clear();
       // Only its own GPU's thread can free a block at once, so let that one be the last.
-      if constexpr (!Backend::is_host) poll_for(kind::longest_wait, [&] { return own.use_count() <= 1; });
+      if constexpr (Backend::freeing_waits)
+        poll_for(kind::longest_wait, [&] { return own.use_count() <= 1; });
     }
 
     shared_block own;
@@ -85,48 +87,15 @@ class window {
     std::vector<std::unique_ptr<typename kind::mapping>> mappings;
   };
 
-  /// Lends a block to the process's other threads for the length of a handshake. A thread that comes late,
-  /// after its peer gave up, finds nothing rather than freed memory.
-  class loan {
-   public:
-    explicit loan(const shared_block& block) : ticket_(random_word()) {
-      const std::lock_guard lock(desk().mutex);
-      desk().blocks[ticket_] = block;
-    }
-    loan(const loan&) = delete;
-    loan& operator=(const loan&) = delete;
-    ~loan() {
-      const std::lock_guard lock(desk().mutex);
-      desk().blocks.erase(ticket_);
-    }
-    std::uint64_t ticket() const { return ticket_; }
-
-    static shared_block borrow(std::uint64_t ticket) {
-      const std::lock_guard lock(desk().mutex);
-      const auto found = desk().blocks.find(ticket);
-      if (found == desk().blocks.end()) fail(errc::backend, "a thread withdrew its window.");
-      return found->second;
-    }
-
-   private:
-    struct block_registry {
-      std::mutex mutex;
-      std::map<std::uint64_t, shared_block> blocks;
-    };
-    static block_registry& desk() { return process_wide<block_registry>(); }
-    std::uint64_t ticket_;
-  };
-
   window(std::shared_ptr<in_flight_work> in_flight, std::int64_t bytes)
       : in_flight_(std::move(in_flight)), bytes_(bytes) {}
 
   /// On one stream, a rank's barrier would wait for a kernel that is queued behind it.
-  static std::optional<error> find_shared_queue(const std::vector<request>& requests) {
+  static std::optional<error> find_shared_queue(const std::vector<rank_facts>& facts) {
     std::map<std::pair<std::uint64_t, std::uint64_t>, int> first_user;
-    for (int rank = 0; rank < std::ssize(requests); ++rank) {
-      if (requests[rank].queue == 0) continue;
-      const int first =
-          first_user.try_emplace({requests[rank].process, requests[rank].queue}, rank).first->second;
+    for (int rank = 0; rank < std::ssize(facts); ++rank) {
+      if (facts[rank].queue == 0) continue;
+      const int first = first_user.try_emplace({facts[rank].process, facts[rank].queue}, rank).first->second;
       if (first != rank)
         return error(errc::backend, text("ranks ", first, " and ", rank, " share a CUDA stream."));
     }
@@ -134,7 +103,7 @@ class window {
   }
 
   std::optional<error> connect(Backend& backend, checked_transport& peers,
-                               const std::vector<request>& requests, bool named, bool& needs_name) {
+                               const std::vector<rank_facts>& facts, bool named, bool& needs_name) {
     const auto step = [&](const auto& body) {
       return try_together(peers, [&] {
         try {
@@ -146,19 +115,19 @@ class window {
       });
     };
     const std::span<const int> neighbours = peers.nodes().ranks_of(peers.nodes().node_of(peers.rank()));
-    const auto elsewhere = [&](int rank) { return requests[rank].process != process_identity(); };
+    const auto elsewhere = [&](int rank) { return facts[rank].process != registry::process_identity(); };
     block_terms terms{.bytes = bytes_,
                       .for_other_processes = std::ranges::any_of(neighbours, elsewhere),
                       .named = named,
                       .node_ranks = static_cast<int>(neighbours.size())};
     for (const int rank : neighbours)
-      terms.node_bytes = std::min(terms.node_bytes + requests[rank].bytes, limits::bytes);
+      terms.node_bytes = std::min(terms.node_bytes + facts[rank].bytes, limits::bytes);
 
     shared_block& own = blocks_->own;
     if (auto failure = step([&] { own = std::make_shared<typename kind::block>(backend, terms); }))
       return failure;
-    const loan lent(own);
-    const std::vector<offer> offers = gather(peers, offer{own->name(), lent.ticket()});
+    const typename registry::entry listed(own);
+    const std::vector<offer> offers = gather(peers, offer{own->name(), listed.ticket()});
     auto failure = step([&] {
       for (const int rank : neighbours) attach(backend, offers[rank], elsewhere(rank));
     });
@@ -173,7 +142,7 @@ class window {
               ->data());
     } else {
       kind::reach(backend, theirs.name);
-      bases_.push_back(blocks_->threads.emplace_back(loan::borrow(theirs.ticket))->data());
+      bases_.push_back(blocks_->threads.emplace_back(registry::find(theirs.ticket))->data());
     }
   }
 

@@ -1,4 +1,4 @@
-// Tries a GPU window out. Behind an IOMMU or ACS, CUDA can report peer access while the writes are lost.
+// Tries a window out, for a backend whose mappings may lose writes.
 #pragma once
 
 #include <cstdint>
@@ -26,14 +26,14 @@ struct check_probe {
   HMOE_HOST_DEVICE void operator()(std::int64_t index) const {
     const int neighbour = static_cast<int>(index);
     intact[index] = where.arrived(neighbour) && where.read_arrival(neighbour) &&
-                    where.box(neighbour, where.self, where.held[neighbour]).tag == where.tag;
+                    where.box(neighbour, where.self, where.entered[neighbour]).tag == where.tag;
   }
 };
 
-/// Collective. Holds the barrier, but waits for it with messages, so that nothing spins for a flag that never
-/// comes. Gives every rank the error if any write was lost.
-template <class Link>
-std::optional<error> probe_window(Link& ranks, const node_barrier& where) {
+/// Collective. Enters the barrier, but waits for it with messages, so that nothing spins for a flag that
+/// never comes. Gives every rank the error if any write was lost.
+template <class Context>
+std::optional<error> probe_window(Context& ranks, const node_barrier& where) {
   auto& on = ranks.backend();
   memory_block intact;
   succeed_together(ranks.peers(), [&] {

@@ -43,7 +43,7 @@ class wait_clock {
   /// A gap between polls counts for at most this much of the limit. It cannot count for nothing, or a
   /// transport whose every poll is slow would have no deadline.
   static constexpr double share_of_limit = 0.25;
-  /// Longer than any nap.
+  /// Longer than any sleep between polls.
   static constexpr time_span routine_gap{0.01};
   /// Longer than a busy machine keeps a thread waiting.
   static constexpr time_span certain_suspension{1};
@@ -55,20 +55,42 @@ class wait_clock {
 };
 
 /// Short beside a network's latency under load, long beside a context switch.
-inline constexpr std::chrono::microseconds nap{50};
+inline constexpr std::chrono::microseconds shortest_sleep{50};
 
-/// Polls gently, where speed does not matter. Returns false if `limit` passed first.
+/// How a wait spends the time between polls: it yields at first, and then sleeps for longer and longer.
+struct backoff {
+  time_span yielding;
+  double sleep_share;  // of the time waited so far
+  time_span longest_sleep;
+
+  void pause(time_span waited) const {
+    if (waited < yielding)
+      std::this_thread::yield();
+    else
+      std::this_thread::sleep_for(std::clamp<time_span>(waited * sleep_share, shortest_sleep, longest_sleep));
+  }
+};
+
+/// Pauses and polls until `done()`, or gives false once `limit` has passed. `after_poll(waited)` follows each
+/// poll that fails.
+template <class Done, class AfterPoll>
+bool poll_until(time_span limit, const backoff& pace, const Done& done, const AfterPoll& after_poll) {
+  wait_clock clock(limit);
+  for (time_span waited{0}; waited <= limit;) {
+    pace.pause(waited);
+    if (done()) return true;
+    waited = clock.elapsed();
+    after_poll(waited);
+  }
+  return done();
+}
+
+/// For waits whose speed does not matter.
 template <class Done>
 bool poll_for(time_span limit, const Done& done) {
-  // Naps lengthen with the wait, so that a long one costs little work, and ends at most a few percent late.
-  constexpr double share_of_wait = 0.03;
-  constexpr time_span longest_nap{5e-3};
-  for (wait_clock watch(limit); !done();) {
-    const time_span elapsed = watch.elapsed();
-    if (elapsed > limit) return done();
-    std::this_thread::sleep_for(std::clamp<time_span>(elapsed * share_of_wait, nap, longest_nap));
-  }
-  return true;
+  // A long wait costs little work, and ends at most a few percent late.
+  constexpr backoff gentle{.yielding = time_span{0}, .sleep_share = 0.03, .longest_sleep = time_span{5e-3}};
+  return done() || poll_until(limit, gentle, done, [](time_span /*waited*/) {});
 }
 
 }  // namespace hmoe::detail

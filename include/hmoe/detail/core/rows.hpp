@@ -8,9 +8,9 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <type_traits>
 
 #include <hmoe/core/view.hpp>
+#include <hmoe/detail/values/any_view.hpp>
 #include <hmoe/detail/values/element_type.hpp>
 
 namespace hmoe::detail {
@@ -34,17 +34,12 @@ struct any_rows {
   }
 };
 
-template <class T>
-matrix_view<std::byte> bytes_of(matrix_view<T> view) {
-  constexpr std::int64_t size = sizeof(T);
-  return {reinterpret_cast<std::byte*>(const_cast<std::remove_const_t<T>*>(view.data)), view.rows,
-          view.columns * size, view.stride * size};
-}
+inline matrix_view<std::byte> bytes_of(const any_view& view) { return view.bytes(); }
 
-template <element T>
-any_rows erase(matrix_view<T> view) {
-  const matrix_view<std::byte> raw = bytes_of(view);
-  return {raw.data, view.rows, view.columns, raw.stride, type_of<T>};
+/// The view has been checked, and its type is an `element`.
+inline any_rows rows_of(const any_view& view) {
+  const matrix_view<std::byte> raw = view.bytes();
+  return {raw.data, view.rows, view.columns, raw.stride, view.type};
 }
 
 struct address {

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include <hmoe/detail/core/atomics.hpp>
 #include <hmoe/detail/values/integer_math.hpp>
 
 namespace hmoe::detail {
@@ -72,25 +73,5 @@ struct read_from {
   const std::int32_t* values;
   HMOE_HOST_DEVICE std::int32_t operator()(std::int64_t i) const { return values[i]; }
 };
-
-// Integer sums and minima are the same in any order, so these atomics keep results repeatable.
-HMOE_HOST_DEVICE inline void atomic_add(std::int32_t* target, std::int32_t value) {
-#ifdef __CUDA_ARCH__
-  atomicAdd(target, value);
-#else
-  __atomic_fetch_add(target, value, __ATOMIC_RELAXED);
-#endif
-}
-
-HMOE_HOST_DEVICE inline void atomic_min(std::int32_t* target, std::int32_t value) {
-#ifdef __CUDA_ARCH__
-  atomicMin(target, value);
-#else
-  std::int32_t seen = __atomic_load_n(target, __ATOMIC_RELAXED);
-  while (value < seen &&
-         !__atomic_compare_exchange_n(target, &seen, value, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
-  }
-#endif
-}
 
 }  // namespace hmoe::detail

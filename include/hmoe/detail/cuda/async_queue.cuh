@@ -1,4 +1,4 @@
-// Split calls on a GPU: a second stream, forked from the caller's and joined again by events, so it can be
+// CUDA's `async_queue`: a second stream, forked from the caller's and joined again by events, so it can be
 // captured.
 #pragma once
 
@@ -8,15 +8,14 @@
 
 #include <hmoe/detail/cuda/device_io.cuh>
 #include <hmoe/detail/cuda/rows.cuh>
-#include <hmoe/detail/host/async_queue.hpp>
+#include <hmoe/detail/dispatch/row_mover.hpp>
 
 namespace hmoe::detail {
 
 template <class Backend>
-  requires is_cuda<Backend>
-class side_lane<Backend> {
+class stream_queue {
  public:
-  side_lane(rank_context<Backend>& ranks, mover<Backend>& rows, int max_multiprocessors)
+  stream_queue(rank_context<Backend>& ranks, row_mover<Backend>& rows, int max_multiprocessors)
       : context_(ranks), mover_(rows), backend_(stream_.get(), ranks.memory()) {
     backend_.cap_blocks(max_multiprocessors);
   }
@@ -43,6 +42,11 @@ class side_lane<Backend> {
 
   void join() { wait(submitted_); }
 
+  // The host does none of a call's work later, and a failure on the GPU shows in `device_io::check`.
+  static void join_host_work() {}
+  static void report_failure() {}
+  static void close() {}
+
  private:
   /// With more calls in flight, a wait merely covers later ones too.
   static constexpr std::size_t events = 8;
@@ -57,7 +61,7 @@ class side_lane<Backend> {
   }
 
   rank_context<Backend>& context_;
-  mover<Backend>& mover_;
+  row_mover<Backend>& mover_;
   cuda_stream stream_;
   Backend backend_;
   cuda_event forked_;

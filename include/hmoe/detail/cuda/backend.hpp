@@ -36,10 +36,23 @@ struct launch_shape {
   std::int64_t shared_bytes = 0;
 };
 
+class cuda_io;
+struct cuda_sharing;
+template <class Backend>
+class stream_queue;
+
+/// See detail/core/backend.hpp.
 class cuda_backend {
  public:
-  static constexpr bool is_host = false;
+  using device_io = cuda_io;
+  using sharing = cuda_sharing;
+  using async_queue = stream_queue<cuda_backend>;
+
+  static constexpr const char* name = "CUDA";
   static constexpr bool host_can_read = false;
+  static constexpr bool asynchronous = true;
+  static constexpr bool freeing_waits = true;
+  static constexpr std::int64_t small_step_size = 1024;  // the most threads in a block
 
   cuda_backend(cudaStream_t stream, std::pmr::memory_resource* memory) : stream_(stream), memory_(memory) {
     check_cuda(cudaGetDevice(&device_), "to find a GPU");
@@ -83,7 +96,7 @@ class cuda_backend {
     return status != cudaStreamCaptureStatusNone;
   }
 
-  void check_pointer(const char* name, const void* pointer) const {
+  void check_pointer(const char* argument, const void* pointer) const {
     int current = 0;
     check_cuda(cudaGetDevice(&current), "to find a GPU");
     require(current == device_, "the current device is GPU ", current, ", but the executor was made on GPU ",
@@ -92,9 +105,9 @@ class cuda_backend {
     check_cuda(cudaPointerGetAttributes(&where, pointer), "to look up a pointer");
     if (where.type == cudaMemoryTypeManaged) return;
     require(
-        where.type == cudaMemoryTypeDevice, name,
+        where.type == cudaMemoryTypeDevice, argument,
         " is host memory, but the executor is a cuda_executor; copy it to the GPU, or use a host_executor.");
-    require(where.device == device_, name, " is on GPU ", where.device, ", but the executor runs on GPU ",
+    require(where.device == device_, argument, " is on GPU ", where.device, ", but the executor runs on GPU ",
             device_, ".");
   }
 

@@ -1,4 +1,5 @@
-// Moves device memory over a checked transport, holds barriers on the stream, and watches for their failures.
+// CUDA's `device_io`: moves device memory over a transport, holds barriers on the stream, and watches for
+// their failures.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -13,30 +14,29 @@
 #include <memory_resource>
 #include <optional>
 #include <span>
-#include <utility>
 #include <vector>
 
+#include <hmoe/detail/comm/checked_transport.hpp>
+#include <hmoe/detail/comm/staged_batch.hpp>
 #include <hmoe/detail/cuda/backend.hpp>
 #include <hmoe/detail/cuda/event.hpp>
 #include <hmoe/detail/cuda/rank_threads.hpp>
 #include <hmoe/detail/cuda/steps.cuh>
 #include <hmoe/detail/cuda/stream_deadline.cuh>
-#include <hmoe/detail/host/device_io.hpp>
 #include <hmoe/detail/kernels/watch.cuh>
 
 namespace hmoe::detail {
 
-template <>
-class courier<cuda_backend> {
+class cuda_io {
  public:
-  struct range {
-    explicit range(const char* name) { nvtxRangePushA(name); }
-    range(const range&) = delete;
-    range& operator=(const range&) = delete;
-    ~range() { nvtxRangePop(); }
+  struct profiler_range {
+    explicit profiler_range(const char* name) { nvtxRangePushA(name); }
+    profiler_range(const profiler_range&) = delete;
+    profiler_range& operator=(const profiler_range&) = delete;
+    ~profiler_range() { nvtxRangePop(); }
   };
 
-  courier(const std::shared_ptr<cuda_backend>& backend, checked_transport& peers,
+  cuda_io(const std::shared_ptr<cuda_backend>& backend, checked_transport& peers,
           std::pmr::memory_resource* memory)
       : backend_(backend),
         calling_(backend.get()),
@@ -232,20 +232,18 @@ class courier<cuda_backend> {
   }
 
   void stage(cuda_backend& on, const message_list& messages) {
-    std::int64_t total = 0;
-    for (const outgoing_message& message : messages.sends) total += message.bytes;
-    for (const incoming_message& message : messages.receives) total += message.bytes;
+    const batch original{messages.sends, messages.receives};
     scratch_frame frame(staging_);
-    std::byte* next =
-        frame.take<std::byte>(total, "pinned staging, because the transport takes only host memory").data;
-    staged_.clear();
+    std::byte* const block =
+        frame
+            .take<std::byte>(total_bytes(original),
+                             "pinned staging, because the transport takes only host memory")
+            .data;
     staged_.left_whole = messages.left_whole;
-    for (const auto& [peer, data, bytes] : messages.sends) {
-      on.copy(next, data, bytes);
-      staged_.send(peer, std::exchange(next, next + bytes), bytes);
-    }
-    for (const auto& [peer, data, bytes] : messages.receives)
-      staged_.receive(peer, std::exchange(next, next + bytes), bytes);
+    stage_batch(original, block, staged_.sends, staged_.receives,
+                [&](std::int64_t offset, const outgoing_message& message) {
+                  on.copy(block + offset, message.data, message.bytes);
+                });
     wait_for_stream(on);
     peers_.exchange(staged_);
     for (std::size_t i = 0; i < messages.receives.size(); ++i) {

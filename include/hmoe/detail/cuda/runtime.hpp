@@ -97,6 +97,14 @@ inline int current_device() noexcept {
   return device;
 }
 
+/// What the null stream means depends on how each file was compiled, so NCCL's would not be the user's.
+inline cudaStream_t explicit_stream(cudaStream_t stream) {
+#ifdef CUDA_API_PER_THREAD_DEFAULT_STREAM
+  if (stream == nullptr) return cudaStreamPerThread;
+#endif
+  return stream;
+}
+
 /// Names the graph capture that the stream is in; 0 if none.
 inline std::uint64_t capture_of(cudaStream_t stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;

@@ -1,7 +1,7 @@
 // Windows on GPUs: CUDA IPC between processes, and peer access between threads.
 #pragma once
 
-#include <cuda_runtime.h>
+#include <cuda_runtime_api.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -16,8 +16,10 @@
 
 namespace hmoe::detail {
 
-template <>
-struct sharing<cuda_backend> {
+struct cuda_sharing {
+  /// Behind an IOMMU or ACS, CUDA can report peer access while the writes are lost.
+  static constexpr bool needs_probe = true;
+
   struct handle {
     cudaIpcMemHandle_t memory;
     segment_name importers;

@@ -10,29 +10,29 @@ namespace hmoe::detail {
 
 /// As a ranking key: the peer that a choice needs a row sent to, if no earlier choice of its item does.
 struct next_rank_key {
-  const record* records;
+  const choice_record* records;
   int per_item;
   merging merge;
-  const std::int32_t* next;      // by owner; null when all are delivered
-  const std::int32_t* last_leg;  // by owner: whether this hop stays inside its node
+  const std::int32_t* next;           // by owner; null when all are delivered
+  const std::int32_t* stays_in_node;  // by owner: whether this hop stays inside its node
   const std::int32_t* halted;
 
-  HMOE_HOST_DEVICE record at(std::int64_t i) const {
-    return halted != nullptr && *halted != 0 ? record{} : records[i];
+  HMOE_HOST_DEVICE choice_record at(std::int64_t i) const {
+    return halted != nullptr && *halted != 0 ? choice_record{} : records[i];
   }
   HMOE_HOST_DEVICE std::int32_t peer(std::int64_t i) const {
-    const record choice = at(i);
-    return choice.in_inbox() && next != nullptr ? next[choice.target] : no_rank;
+    const choice_record choice = at(i);
+    return choice.has_owner() && next != nullptr ? next[choice.owner] : no_rank;
   }
   /// Whether a choice that has a peer may share a row with others of its item.
   HMOE_HOST_DEVICE bool merges(std::int64_t i) const {
-    return merge == merging::everywhere || detail::merges(merge, last_leg[at(i).target] != 0);
+    return merge == merging::everywhere || detail::merges(merge, stays_in_node[at(i).owner] != 0);
   }
   HMOE_HOST_DEVICE bool in_merged_row(std::int64_t i, std::int32_t to) const {
     return peer(i) == to && merges(i);
   }
-  /// The choice that carries choice i's row to `to`.
-  HMOE_HOST_DEVICE std::int64_t carrier(std::int64_t i, std::int32_t to) const {
+  /// The first of the choices that share choice i's row to `to`.
+  HMOE_HOST_DEVICE std::int64_t first_in_row(std::int64_t i, std::int32_t to) const {
     if (!merges(i)) return i;
     std::int64_t first = i - i % per_item;
     while (!in_merged_row(first, to)) ++first;
@@ -40,7 +40,7 @@ struct next_rank_key {
   }
   HMOE_HOST_DEVICE std::int32_t operator()(std::int64_t i) const {
     const std::int32_t to = peer(i);
-    return to != no_rank && carrier(i, to) == i ? to : no_rank;
+    return to != no_rank && first_in_row(i, to) == i ? to : no_rank;
   }
 };
 
@@ -51,33 +51,33 @@ struct write_addresses {
   const std::int32_t* ordinals;
   const std::int32_t* peer_starts;  // each peer's first row in the staging buffer
   address* addresses;
-  record* onward;
+  choice_record* onward;
   int onward_per_item;
 
   HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
-    const record mine = key.at(i);
+    const choice_record mine = key.at(i);
     const std::int32_t to = key.peer(i);
     if (to == no_rank) {
       addresses[i] =
-          mine.in_inbox() ? address{local_index[mine.target], mine.row, mine.weight} : address{mine.target};
+          mine.has_owner() ? address{local_index[mine.owner], mine.row, mine.weight} : address{mine.owner};
       return;
     }
-    const std::int64_t carrier = key.carrier(i, to);
-    const std::int32_t row = peer_starts[to] + ordinals[carrier];
-    record* const item = onward + std::int64_t{row} * onward_per_item;
+    const std::int64_t first_in_row = key.first_in_row(i, to);
+    const std::int32_t row = peer_starts[to] + ordinals[first_in_row];
+    choice_record* const item = onward + std::int64_t{row} * onward_per_item;
     // A merged row is weighted where its choices are delivered. A separate one comes back as it is, and is
     // weighted here.
     if (!key.merges(i)) {
       addresses[i] = {address::staged, row, mine.weight};
-      item[0] = {mine.target, mine.row, 1};
+      item[0] = {mine.owner, mine.row, 1};
       for (int j = 1; j < onward_per_item; ++j) item[j] = {};
       return;
     }
-    addresses[i] = {carrier == i ? +address::staged : +address::staged_again, row, 1};
-    if (carrier != i) return;
+    addresses[i] = {first_in_row == i ? +address::staged : +address::staged_again, row, 1};
+    if (first_in_row != i) return;
     const std::int64_t first = i - i % key.per_item;
     for (int j = 0; j < key.per_item; ++j)
-      item[j] = key.in_merged_row(first + j, to) ? key.at(first + j) : record{};
+      item[j] = key.in_merged_row(first + j, to) ? key.at(first + j) : choice_record{};
   }
 };
 

@@ -15,7 +15,7 @@
 #include <hmoe/detail/dispatch/growth.hpp>
 #include <hmoe/detail/dispatch/hop_tables.hpp>
 #include <hmoe/detail/dispatch/inbox_pool.hpp>
-#include <hmoe/dispatch/workspace.hpp>
+#include <hmoe/detail/dispatch/workspace.hpp>
 
 namespace hmoe::detail {
 
@@ -104,7 +104,7 @@ class buffers {
     if (grown && !current_->shape.windows) why_no_windows_ = why_not;
     release_outgrown();
     // Freeing waits for the whole GPU, so no rank may yet start a kernel that waits for another.
-    if constexpr (!Backend::is_host) gather(context_.peers(), context_.rank());
+    if constexpr (Backend::freeing_waits) gather(context_.peers(), context_.rank());
     if (grown) return std::nullopt;
     const auto most =
         std::ranges::max_element(all, {}, [](const room_request& one) { return one.needed.inbox; });

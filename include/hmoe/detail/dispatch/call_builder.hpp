@@ -2,171 +2,217 @@
 // writes.
 #pragma once
 
-#include <concepts>
 #include <cstdint>
+#include <utility>
 
-#include <hmoe/detail/dispatch/engine.hpp>
-#include <hmoe/dispatch/inbox.hpp>
+#include <hmoe/detail/dispatch/calls.hpp>
+#include <hmoe/detail/dispatch/part_cuts.hpp>
+#include <hmoe/detail/dispatch/state.hpp>
 
 namespace hmoe::detail {
 
-template <class Id>
-concept expert_id =
-    std::signed_integral<Id> && (sizeof(Id) == sizeof(std::int32_t) || sizeof(Id) == sizeof(std::int64_t));
-
-template <class Backend, class Id>
-plan_input read_routing(engine<Backend>& core, const basic_routing<Id>& chosen, std::int64_t first_token) {
-  const dispatcher_options& options = core.shape().options;
-  require(chosen.ids.rows <= options.max_tokens, "ids has ", chosen.ids.rows, " tokens, but max_tokens is ",
+template <class Backend>
+plan_input read_routing(dispatch_state<Backend>& state, plan_call asked) {
+  const dispatcher_options& options = state.shape().options;
+  std::int64_t first_token = 0;
+  if (asked.parts > 0) {
+    require(asked.weights.rows == asked.ids.rows, "weights has ", asked.weights.rows, " tokens, but ids has ",
+            asked.ids.rows, ".");
+    const part_cuts cuts{asked.ids.rows, asked.parts, options.max_tokens};
+    first_token = cuts.start(asked.part);
+    asked.ids = cuts.of(asked.ids, asked.part);
+    asked.weights = cuts.of(asked.weights, asked.part);
+  }
+  require(asked.ids.rows <= options.max_tokens, "ids has ", asked.ids.rows, " tokens, but max_tokens is ",
           options.max_tokens, ".");
-  check_view(core.backend(), "ids", chosen.ids, chosen.ids.rows, options.top_k);
-  check_view(core.backend(), "weights", chosen.weights, chosen.ids.rows, options.top_k);
-  core.check_outside_workspace("ids", bytes_of(chosen.ids));
-  core.check_outside_workspace("weights", bytes_of(chosen.weights));
-  if (chosen.live_tokens != nullptr) core.backend().check_pointer("live_tokens", chosen.live_tokens);
-  return {chosen.ids.data,    chosen.ids.stride, sizeof(Id) == sizeof(std::int64_t),        chosen.weights,
-          chosen.live_tokens, first_token,       static_cast<std::int32_t>(options.experts)};
+  check_view(state.backend(), "ids", asked.ids, asked.ids.rows, options.top_k);
+  check_view(state.backend(), "weights", asked.weights, asked.ids.rows, options.top_k);
+  state.check_outside_workspace("ids", asked.ids.bytes());
+  state.check_outside_workspace("weights", asked.weights.bytes());
+  if (asked.live_tokens != nullptr) state.backend().check_pointer("live_tokens", asked.live_tokens);
+  plan_input choices{choice_ids::of(asked.ids, asked.live_tokens, options.experts),
+                     static_cast<const float*>(asked.weights.data), asked.weights.stride,
+                     static_cast<std::int32_t>(asked.tag)};
+  choices.first_token = first_token;
+  return choices;
 }
 
-/// A transfer, and what must stay alive until it is over.
+inline void check_width(const dispatch_shape& shape, const char* name, std::int64_t width,
+                        std::int64_t element_bytes) {
+  const std::int64_t room = shape.inbox.row_bytes;
+  require(1 <= width && width <= room / element_bytes, name, " has rows of ", width, " elements of ",
+          element_bytes, " bytes, but a row must have from 1 element to ", room,
+          " bytes; raise max_row_bytes.");
+}
+
+/// Makes a transfer, and takes hold of what must stay alive until it is over.
 template <class Backend>
-class request {
+class call_builder {
+  using motion = transfer::motion;
+
  public:
-  request(engine<Backend>& core, operation what, transfer::motion way, const plan& made)
-      : core_(&core), plan_(made), job_{.what = what, .way = way, .plan = &core.own(made)} {}
+  call_builder(dispatch_state<Backend>& state, const plan& made, const row_call& asked)
+      : state_(state), options_(state.shape().options), job_{.plan = &state.own(made)}, result_{made} {
+    read(asked);
+    find_buffer();
+    result_.width = job_.tokens.width;
+    result_.row_bytes = job_.wire_bytes();
+  }
 
   const transfer& job() const { return job_; }
+  call_result take_result() { return std::move(result_); }
+
+ private:
+  void read(const row_call& asked) {
+    switch (asked.what) {
+      case row_operation::dispatch:
+      case row_operation::dispatch_quantizing:
+        start(operation::dispatch, motion::outward, weighting::input);
+        read_tokens("tokens", asked.tokens, options_.hidden);
+        if (asked.what == row_operation::dispatch_quantizing) use_coding(transfer::coding::quantize);
+        if (asked.rows) read_rows("rows", *asked.rows);
+        break;
+      case row_operation::dispatch_quantized:
+        start(operation::dispatch, motion::outward, weighting::input);
+        read_quantized(asked.tokens, *asked.extra);
+        break;
+      case row_operation::combine:
+        start(operation::combine, motion::back, weighting::output);
+        read_tokens("output", asked.tokens, asked.tokens.columns);
+        read_rows("rows", *asked.rows);
+        read_addend(*asked.extra);
+        break;
+      case row_operation::combine_backward:
+        start(operation::combine_backward, motion::outward, weighting::output);
+        read_tokens("output_gradient", asked.tokens, asked.tokens.columns);
+        if (asked.extra) {
+          read_weights_gradient(asked.weights_gradient, weighting::output,
+                                "combine_backward gives the weights' gradient only for weighting::output; "
+                                "use weights_backward.");
+          read_saved_rows("rows", *asked.extra);
+        }
+        if (asked.rows) read_rows("rows_gradient", *asked.rows);
+        break;
+      case row_operation::dispatch_backward:
+        start(operation::dispatch_backward, motion::back, weighting::input);
+        read_tokens("tokens_gradient", asked.tokens, options_.hidden);
+        read_rows("rows_gradient", *asked.rows);
+        break;
+      case row_operation::input_weights_backward:
+        start(operation::dispatch_backward, motion::outward, weighting::input);
+        read_tokens("tokens", asked.tokens, options_.hidden);
+        read_weights_gradient(asked.weights_gradient, weighting::input,
+                              "this form of weights_backward is for weighting::input.");
+        read_saved_rows("rows_gradient", *asked.extra);
+        break;
+      case row_operation::expert_weights_backward:
+        start(operation::dispatch_backward, motion::values_back, weighting::expert);
+        read_row_gradients(*asked.extra);
+        read_weights_gradient(asked.weights_gradient, weighting::expert,
+                              "this form of weights_backward is for weighting::expert.");
+        break;
+    }
+  }
+
+  /// `weighs` is the option under which this call applies the routing's weights.
+  void start(operation what, motion way, weighting weighs) {
+    job_.what = what;
+    job_.way = way;
+    job_.weighted = options_.weighting == weighs;
+  }
 
   /// The side with a row per token.
-  template <element T>
-  request& tokens(const char* name, matrix_view<T> view, std::int64_t width) {
-    check_width(name, width, sizeof(T));
+  void read_tokens(const char* name, const any_view& view, std::int64_t width) {
+    check_width(state_.shape(), name, width, view.element_bytes);
     check_token_order(name, view, width);
-    job_.tokens = erase(view);
+    job_.tokens = rows_of(view);
     tokens_name_ = name;
-    return *this;
   }
 
   /// The side with a row per inbox row, if it is the caller's.
-  template <element T>
-  request& rows(const char* name, matrix_view<T> view) {
-    source_ = check_inbox_order(name, view);
-    job_.rows = erase(view);
-    check_apart(name, job_.rows.bytes(), tokens_name_, job_.tokens.bytes());
-    check_apart(name, job_.rows.bytes(), "rows", job_.saved_rows.bytes());
-    check_apart(name, job_.rows.bytes(), "weights_gradient", bytes_of(job_.weights_gradient));
-    return *this;
+  void read_rows(const char* name, const any_view& view) {
+    result_.source = check_inbox_order(name, view);
+    job_.rows = rows_of(view);
+    check_apart(name, view, tokens_name_, job_.tokens.bytes());
+    check_apart(name, view, "rows", job_.saved_rows.bytes());
+    check_apart(name, view, "weights_gradient", job_.weights_gradient);
   }
 
-  request& weighted_if(weighting mode) {
-    job_.weighted = core_->shape().options.weighting == mode;
-    return *this;
-  }
-
-  request& quantize() {
-    require(core_->shape().options.weighting != weighting::input,
+  void use_coding(transfer::coding form) {
+    require(options_.weighting != weighting::input,
             "FP8 dispatch cannot apply weighting::input; use weighting::expert.");
-    job_.form = transfer::coding::quantize;
-    return *this;
+    job_.form = form;
   }
 
-  request& quantized(matrix_view<const float8_e4m3> codes, matrix_view<const float> scales) {
-    job_.tokens.width = core_->shape().options.hidden;
-    check_token_order("codes", codes, job_.tokens.width);
-    check_token_order("scales", scales, fp8_scales(job_.tokens.width));
-    quantize();
-    job_.form = transfer::coding::quantized;
-    job_.codes = bytes_of(codes);
-    job_.scales = bytes_of(scales);
-    return *this;
+  void read_quantized(const any_view& codes, const any_view& scales) {
+    job_.tokens.width = options_.hidden;
+    check_token_order("codes", codes, options_.hidden);
+    check_token_order("scales", scales, fp8_scales(options_.hidden));
+    use_coding(transfer::coding::quantized);
+    job_.codes = codes.bytes();
+    job_.scales = scales.bytes();
   }
 
-  template <element T>
-  request& addend(matrix_view<T> view) {
-    if (view.data == nullptr && view.rows == 0) return *this;
+  void read_addend(const any_view& view) {
+    if (view.data == nullptr && view.rows == 0) return;
     check_token_order("addend", view, job_.tokens.width);
-    job_.addend = erase(view);
+    job_.addend = rows_of(view);
     if (job_.addend.data != job_.tokens.data || job_.addend.stride != job_.tokens.stride) {
-      check_apart("addend", job_.addend.bytes(), tokens_name_, job_.tokens.bytes());
+      check_apart("addend", view, tokens_name_, job_.tokens.bytes());
     }
-    return *this;
   }
 
-  request& weights_gradient(matrix_view<float> view, weighting needed, const char* otherwise) {
-    require(core_->shape().options.weighting == needed, otherwise);
-    check_token_order("weights_gradient", view, core_->shape().top_k());
-    check_apart("weights_gradient", bytes_of(view), tokens_name_, job_.tokens.bytes());
+  void read_weights_gradient(matrix_view<float> view, weighting needed, const char* otherwise) {
+    require(options_.weighting == needed, otherwise);
+    check_token_order("weights_gradient", view, options_.top_k);
+    check_apart("weights_gradient", view, tokens_name_, job_.tokens.bytes());
     job_.wants_weights_gradient = true;
     job_.weights_gradient = view;
-    return *this;
   }
 
-  template <element T>
-  request& saved_rows(const char* name, matrix_view<T> view) {
+  void read_saved_rows(const char* name, const any_view& view) {
     check_inbox_order(name, view);
-    job_.saved_rows = erase(view);
-    check_apart(name, job_.saved_rows.bytes(), "weights_gradient", bytes_of(job_.weights_gradient));
-    return *this;
+    job_.saved_rows = rows_of(view);
+    check_apart(name, view, "weights_gradient", job_.weights_gradient);
   }
 
-  request& row_gradients(vector_view<const float> view) {
-    check_own_inbox("row_gradients", view.data, view.size);
-    check_view(core_->backend(), "row_gradients", view, plan_.inbox_rows());
-    core_->check_outside_workspace("row_gradients", bytes_of(as_row(view)));
-    job_.row_gradients = view.data;
-    return *this;
+  void read_row_gradients(const any_view& row) {
+    check_own_inbox("row_gradients", row.data, row.columns);
+    check_vector(state_.backend(), "row_gradients", row, job_.plan->inbox_rows);
+    state_.check_outside_workspace("row_gradients", row.bytes());
+    job_.row_gradients = static_cast<const float*>(row.data);
   }
 
-  /// The last step: finds the buffer that the call needs.
-  request& with_buffer() {
-    const inbox_pool<Backend>& pool = core_->inboxes(*job_.plan);
-    const bool back = job_.way == transfer::motion::back;
-    if (back && !pool.shared()) return *this;
-    if (back && plan_.inbox_rows() == 0) {
+  void find_buffer() {
+    const inbox_pool<Backend>& pool = state_.inboxes(*job_.plan);
+    const bool back = job_.way == motion::back;
+    if (back && !pool.shared()) return;
+    if (back && job_.plan->inbox_rows == 0) {
       // No peer reads an empty inbox, so such a rank needs no more buffers than the others.
       job_.buffer = pool.any();
-      return *this;
+      return;
     }
-    if (back && pool.owns(source_) && job_.rows.data == source_->rows &&
+    const lease& source = result_.source;
+    if (back && pool.owns(source) && job_.rows.data == source->rows &&
         job_.rows.stride == job_.wire_bytes()) {
-      buffer_ = source_;
+      result_.buffer = source;
     } else {
-      const bool delivered = job_.way == transfer::motion::outward && job_.rows.data == nullptr;
-      buffer_ = pool.take(delivered ? job_.plan : nullptr);
+      const bool delivered = job_.way == motion::outward && job_.rows.data == nullptr;
+      result_.buffer = pool.take(delivered ? job_.plan : nullptr);
     }
-    job_.buffer = buffer_.get();
-    return *this;
+    job_.buffer = result_.buffer.get();
   }
 
-  /// What an outward transfer delivers.
-  template <class T>
-  inbox<T> arrivals() const {
-    return {plan_,
-            buffer_,
-            {reinterpret_cast<T*>(buffer_->rows), plan_.inbox_rows(), job_.tokens.width,
-             job_.wire_bytes() / std::int64_t{sizeof(T)}}};
-  }
-
-  void check_width(const char* name, std::int64_t width, std::int64_t element_bytes) const {
-    const std::int64_t room = core_->shape().inbox.row_bytes;
-    require(1 <= width && width <= room / element_bytes, name, " has rows of ", width, " elements of ",
-            element_bytes, " bytes, but a row must have from 1 element to ", room,
-            " bytes; raise max_row_bytes.");
-  }
-
- private:
-  template <class T>
-  void check_token_order(const char* name, matrix_view<T> view, std::int64_t width) const {
-    check_view(core_->backend(), name, view, plan_.tokens(), width);
-    core_->check_memory(name, bytes_of(view));
+  void check_token_order(const char* name, const any_view& view, std::int64_t width) const {
+    check_view(state_.backend(), name, view, job_.plan->tokens, width);
+    state_.check_memory(name, view.bytes());
   }
 
   /// Gives the inbox that the rows lie in, if any.
-  template <class T>
-  lease check_inbox_order(const char* name, matrix_view<T> view) const {
+  lease check_inbox_order(const char* name, const any_view& view) const {
     lease held = check_own_inbox(name, view.data, view.rows);  // before the shape, which it would explain
-    check_view(core_->backend(), name, view, plan_.inbox_rows(), job_.tokens.width);
-    core_->check_outside_workspace(name, bytes_of(view));
+    check_view(state_.backend(), name, view, job_.plan->inbox_rows, job_.tokens.width);
+    state_.check_outside_workspace(name, view.bytes());
     return held;
   }
 
@@ -177,11 +223,10 @@ class request {
     return held;
   }
 
-  engine<Backend>* core_;
-  plan plan_;
-  lease buffer_;
-  lease source_;  // the inbox that `rows` lie in, which a split call keeps
+  dispatch_state<Backend>& state_;
+  const dispatcher_options& options_;
   transfer job_;
+  call_result result_;
   const char* tokens_name_ = "tokens";
 };
 

@@ -3,8 +3,7 @@
 
 #include <cstdint>
 
-#include <hmoe/core/routing.hpp>
-#include <hmoe/detail/comm/node_barrier.hpp>
+#include <hmoe/detail/core/choice_ids.hpp>
 #include <hmoe/detail/core/steps.hpp>
 #include <hmoe/detail/dispatch/shape.hpp>
 
@@ -13,15 +12,10 @@ namespace hmoe::detail {
 /// Stands for "none" among minima.
 inline constexpr std::int32_t unset = INT32_MAX;
 
-/// A routing of either width of id. Choice i is column i % k of token i / k.
-struct plan_input {
-  const void* ids = nullptr;
-  std::int64_t id_stride = 0;
-  bool wide_ids = false;
-  matrix_view<const float> weights;
-  const std::int32_t* live_tokens = nullptr;
-  std::int64_t first_token = 0;  // of the batch that `live_tokens` counts, if this is a part of it
-  std::int32_t experts = 0;
+/// A routing, as a plan reads it.
+struct plan_input : choice_ids {
+  const float* weights = nullptr;
+  std::int64_t weight_stride = 0;
   std::int32_t tag = 0;  // the caller's
   // In a graph only: the fingerprints of the dispatcher's placement now, and when the graph was captured.
   const std::uint64_t* current_placement = nullptr;
@@ -32,30 +26,9 @@ struct plan_input {
     return current_placement != nullptr && *current_placement != captured_placement;
   }
 
-  HMOE_HOST_DEVICE std::int64_t size() const { return weights.rows * weights.columns; }
-  HMOE_HOST_DEVICE std::int64_t live_size() const {
-    if (live_tokens == nullptr) return size();
-    return larger<std::int64_t>(0, smaller(*live_tokens - first_token, weights.rows)) * weights.columns;
-  }
-  HMOE_HOST_DEVICE std::int64_t id(std::int64_t i) const {
-    const std::int64_t at = offset(i, id_stride);
-    return wide_ids ? static_cast<const std::int64_t*>(ids)[at] : static_cast<const std::int32_t*>(ids)[at];
-  }
-  HMOE_HOST_DEVICE float weight(std::int64_t i) const { return weights.data[offset(i, weights.stride)]; }
-
-  /// `no_expert` for padding, and for a bad id.
+  HMOE_HOST_DEVICE float weight(std::int64_t i) const { return weights[offset(i, weight_stride)]; }
   HMOE_HOST_DEVICE std::int32_t expert(std::int64_t i) const {
-    const std::int64_t value = i < live_size() ? id(i) : no_expert;
-    return 0 <= value && value < experts && !stale() ? static_cast<std::int32_t>(value) : no_expert;
-  }
-
-  /// Of a choice with no expert: whether that is for a bad id.
-  HMOE_HOST_DEVICE bool is_bad(std::int64_t i) const { return i < live_size() && id(i) != no_expert; }
-
-  HMOE_HOST_DEVICE std::int64_t offset(std::int64_t i, std::int64_t stride) const {
-    if (stride == weights.columns) return i;
-    return i + static_cast<std::uint32_t>(i) / static_cast<std::uint32_t>(weights.columns) *
-                   (stride - weights.columns);
+    return stale() ? no_expert : choice_ids::expert(i);
   }
 };
 

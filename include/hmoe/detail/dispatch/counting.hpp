@@ -13,8 +13,14 @@
 
 namespace hmoe::detail {
 
-/// A choice on its way: the same fields as an address, but `target` is the rank that owns the slot.
-using record = address;
+/// A choice on its way to the rank that owns its slot.
+struct choice_record {
+  std::int32_t owner = address::nowhere;  // a rank, `address::nowhere` or `address::failed`
+  std::int32_t row = 0;                   // in the owner's inbox
+  float weight = 0;
+
+  HMOE_HOST_DEVICE bool has_owner() const { return owner >= 0; }
+};
 
 /// A reply's flag is 0 if the rows fit, the rows needed if they overflow, and this if buffers must grow
 /// first.
@@ -35,12 +41,12 @@ struct counting {
   const std::int32_t* ordinals;
   std::int32_t* share;        // by slot
   std::int32_t* local_slots;  // by choice
-  record* records;
-  std::int32_t* arrivals;  // [lane][rank]
+  choice_record* records;
+  std::int32_t* arrivals;  // [set-hop][rank]
   std::int32_t* outbound;  // [rank][word]
   std::int32_t* inbound;
   std::int32_t* totals;
-  std::int32_t* sent;  // the plan's: [lane][peer]
+  std::int32_t* sent;  // the plan's: [set-hop][peer]
   std::int32_t* received;
   std::int64_t* rows_received;  // null if they have been counted already
 
@@ -49,7 +55,7 @@ struct counting {
   }
   /// After a failure on a GPU, what was received means nothing.
   HMOE_HOST_DEVICE bool failed() const { return halted != nullptr && *halted != 0; }
-  HMOE_HOST_DEVICE std::int32_t heard(std::int64_t rank, std::int64_t index) const {
+  HMOE_HOST_DEVICE std::int32_t received_word(std::int64_t rank, std::int64_t index) const {
     return failed() ? 0 : word(inbound, rank, index);
   }
 };
@@ -100,7 +106,7 @@ struct write_request : counting {
     } else if (index == count_block::tag) {
       outbound[i] = choices.tag;
     } else if (index < block.departure(0)) {
-      const std::int64_t at = (index - count_block::lane(0)) * map.ranks + rank;
+      const std::int64_t at = (index - count_block::arrival(0)) * map.ranks + rank;
       outbound[i] = arrivals[at];
       received[at] = 0;
     } else if (index < block.slot(0)) {
@@ -112,8 +118,8 @@ struct write_request : counting {
   }
 };
 
-/// By lane and receiver. A relay learns from its sources how many rows it will send, in time to reply whether
-/// they fit.
+/// By set-hop and receiver. A relay learns from its sources how many rows it will send, in time to reply
+/// whether they fit.
 struct add_departures {
   count_block block;
   std::int32_t ranks;
@@ -124,9 +130,9 @@ struct add_departures {
 
   HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
     if (arrivals[i] == 0) return;
-    const int lane = static_cast<int>(i / ranks);
-    const std::int32_t relay = relays[std::int64_t{lane % hops} * ranks + i % ranks];
-    atomic_add(&outbound[relay * block.words() + block.departure(lane)], arrivals[i]);
+    const int set_hop = static_cast<int>(i / ranks);
+    const std::int32_t relay = relays[std::int64_t{set_hop % hops} * ranks + i % ranks];
+    atomic_add(&outbound[relay * block.words() + block.departure(set_hop)], arrivals[i]);
   }
 };
 
@@ -136,7 +142,7 @@ struct total_slot : counting {
     std::int32_t total = 0;
     for (int source = 0; source < map.ranks; ++source) {
       word(outbound, source, block.slot(0) + slot) = total;
-      total = saturating_add{}(total, heard(source, block.slot(0) + slot));
+      total = saturating_add{}(total, received_word(source, block.slot(0) + slot));
     }
     totals[slot] = total;
   }
@@ -145,26 +151,26 @@ struct total_slot : counting {
 /// By source.
 struct read_request : counting {
   HMOE_HOST_DEVICE void operator()(std::int64_t source) const {
-    if (heard(source, count_block::flag) != 0)
+    if (received_word(source, count_block::flag) != 0)
       atomic_min(&cut.notes->refusing_rank, static_cast<std::int32_t>(source));
-    if (!failed() && heard(source, count_block::tag) != choices.tag)
+    if (!failed() && received_word(source, count_block::tag) != choices.tag)
       atomic_min(&cut.notes->rank_with_other_tag, static_cast<std::int32_t>(source));
-    for (int lane = 0; lane < block.lanes; ++lane) {
-      const std::int32_t rows = heard(source, count_block::lane(lane));
+    for (int set_hop = 0; set_hop < block.set_hops; ++set_hop) {
+      const std::int32_t rows = received_word(source, count_block::arrival(set_hop));
       if (rows != 0)
-        atomic_add(&received[std::int64_t{lane} * map.ranks +
-                             senders[std::int64_t{lane % hops} * map.ranks + source]],
+        atomic_add(&received[std::int64_t{set_hop} * map.ranks +
+                             senders[std::int64_t{set_hop % hops} * map.ranks + source]],
                    rows);
     }
-    for (int lane = 0; lane < block.departures; ++lane) {
-      if (const std::int32_t rows = heard(source, block.departure(lane)))
-        atomic_add(&cut.notes->sent[lane], rows);
-      if (const std::int32_t rows = heard(source, count_block::lane(lane)))
-        atomic_add(&cut.notes->received[lane], rows);
+    for (int set_hop = 0; set_hop < block.departures; ++set_hop) {
+      if (const std::int32_t rows = received_word(source, block.departure(set_hop)))
+        atomic_add(&cut.notes->sent[set_hop], rows);
+      if (const std::int32_t rows = received_word(source, count_block::arrival(set_hop)))
+        atomic_add(&cut.notes->received[set_hop], rows);
     }
     if (rows_received == nullptr) return;
     std::int64_t rows = 0;
-    for (int slot = 0; slot < cut.slots; ++slot) rows += heard(source, block.slot(slot));
+    for (int slot = 0; slot < cut.slots; ++slot) rows += received_word(source, block.slot(slot));
     rows_received[source] += rows;
   }
 };
@@ -175,18 +181,18 @@ struct write_reply : counting {
   std::int32_t room_to_receive[most_set_hops] = {};
 
   write_reply(const counting& all, const row_counts& room) : counting(all) {
-    for (int lane = 0; lane < most_set_hops; ++lane) {
-      room_to_send[lane] = static_cast<std::int32_t>(room.sent[lane]);
-      room_to_receive[lane] = static_cast<std::int32_t>(room.received[lane]);
+    for (int set_hop = 0; set_hop < most_set_hops; ++set_hop) {
+      room_to_send[set_hop] = static_cast<std::int32_t>(room.sent[set_hop]);
+      room_to_receive[set_hop] = static_cast<std::int32_t>(room.received[set_hop]);
     }
   }
 
   HMOE_HOST_DEVICE std::int32_t flag() const {
     if (cut.overflows()) return cut.rows_needed();
     bool lacks_room = cut.lacks_room();
-    for (int lane = 0; lane < most_set_hops; ++lane)
-      lacks_room |=
-          cut.notes->sent[lane] > room_to_send[lane] || cut.notes->received[lane] > room_to_receive[lane];
+    for (int set_hop = 0; set_hop < most_set_hops; ++set_hop)
+      lacks_room |= cut.notes->sent[set_hop] > room_to_send[set_hop] ||
+                    cut.notes->received[set_hop] > room_to_receive[set_hop];
     return lacks_room ? reply_to_grow : 0;
   }
 
@@ -199,7 +205,7 @@ struct write_reply : counting {
     } else if (index == count_block::tag) {
       outbound[i] = tags_differ ? 1 : 0;
     } else if (index < block.departure(0)) {
-      outbound[i] = received[(index - count_block::lane(0)) * map.ranks + rank];
+      outbound[i] = received[(index - count_block::arrival(0)) * map.ranks + rank];
     } else if (block.slot(0) <= index && index < block.slot(cut.slots)) {
       outbound[i] = saturating_add{}(outbound[i], cut.starts[index - block.slot(0)]);
     }
@@ -211,28 +217,29 @@ struct write_reply : counting {
 /// By owner.
 struct read_reply : counting {
   HMOE_HOST_DEVICE void operator()(std::int64_t owner) const {
-    if (const std::int32_t flag = heard(owner, count_block::flag)) {
+    if (const std::int32_t flag = received_word(owner, count_block::flag)) {
       atomic_min(flag == reply_to_grow ? &cut.notes->growing_rank : &cut.notes->overflowing_rank,
                  static_cast<std::int32_t>(owner));
     }
-    for (int lane = 0; lane < block.lanes; ++lane)
-      sent[std::int64_t{lane} * map.ranks + owner] = heard(owner, count_block::lane(lane));
+    for (int set_hop = 0; set_hop < block.set_hops; ++set_hop)
+      sent[std::int64_t{set_hop} * map.ranks + owner] = received_word(owner, count_block::arrival(set_hop));
   }
 };
 
 /// By choice, and at least once. An owner that overflows, or has met another tag, takes no rows.
 struct place_rows : counting {
   HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
-    if (i < choices.size() && records[i].in_inbox()) {
-      if (heard(records[i].target, count_block::flag) != 0 || heard(records[i].target, count_block::tag) != 0)
+    if (i < choices.size() && records[i].has_owner()) {
+      if (received_word(records[i].owner, count_block::flag) != 0 ||
+          received_word(records[i].owner, count_block::tag) != 0)
         records[i] = {address::failed};
       else
-        records[i].row += heard(records[i].target, block.slot(local_slots[i]));
+        records[i].row += received_word(records[i].owner, block.slot(local_slots[i]));
     }
     if (i != 0) return;
     const std::int32_t overflowing = cut.notes->overflowing_rank;
     finisher.close(cut.notes->refusing_rank, overflowing,
-                   overflowing == unset ? 0 : heard(overflowing, count_block::flag),
+                   overflowing == unset ? 0 : received_word(overflowing, count_block::flag),
                    cut.notes->growing_rank != unset);
   }
 };

@@ -1,259 +1,70 @@
-// A dispatcher's parts, and the calls that do not depend on the types of rows.
+// A dispatcher's calls, free of the element type and the transport, so that they are compiled once for each
+// backend. engine_impl.hpp defines them.
 #pragma once
 
-#include <algorithm>
-#include <cstddef>
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
-#include <utility>
-#include <vector>
 
-#include <hmoe/detail/core/check.hpp>
-#include <hmoe/detail/dispatch/address_ranges.hpp>
-#include <hmoe/detail/dispatch/expert_mover.hpp>
-#include <hmoe/detail/dispatch/planner.hpp>
-#include <hmoe/detail/host/async_queue.hpp>
+#include <hmoe/detail/comm/any_transport.hpp>
+#include <hmoe/detail/dispatch/calls.hpp>
+#include <hmoe/dispatch/options.hpp>
+#include <hmoe/dispatch/placement.hpp>
+#include <hmoe/dispatch/reports.hpp>
 
 namespace hmoe::detail {
 
-inline option_list list_options(const dispatcher_options& options, element_type type) {
-  const auto one_of = [](auto value, std::initializer_list<const char*> names) {
-    const auto index = static_cast<std::size_t>(value);
-    return index < names.size() ? std::data(names)[index] : "an unknown value";
-  };
-  return {{"what to construct", "a dispatcher"},
-          {"the element type", name_of(type)},
-          {"experts", text(options.experts)},
-          {"top_k", text(options.top_k)},
-          {"hidden", text(options.hidden)},
-          {"max_tokens", text(options.max_tokens)},
-          {"summation", one_of(options.summation, {"by_node", "by_choice"})},
-          {"sizing", one_of(options.sizing, {"exact", "fixed"})},
-          {"weighting", one_of(options.weighting, {"output", "input", "expert"})},
-          {"row_alignment", text(options.row_alignment)},
-          {"rows_per_expert", text(options.rows_per_expert)},
-          {"max_inbox_rows", text(options.max_inbox_rows)},
-          {"max_row_bytes", text(options.max_row_bytes)},
-          {"inboxes", text(options.inboxes)},
-          {"spare_slots", text(options.spare_slots)}};
-}
-
 template <class Backend>
-class engine {
+class dispatch_state;
+
+/// A call with no comment is its namesake in `dispatcher`.
+template <class Backend>
+class dispatch_engine {
  public:
-  engine(std::shared_ptr<Backend> backend, std::unique_ptr<any_transport> world,
-         const dispatcher_options& options, element_type type)
-      : context_(std::move(backend), std::move(world), options.exchange, list_options(options, type)),
-        experts_(context_) {
-    succeed_together(context_.peers(), [&] {
-      // Only what does not depend on windows or on growth is read from it.
-      shape_.emplace(options, type, context_.nodes(), context_.rank(), options.exchange.windows);
-      claim_workspace();
-    });
-    dense_.emplace(context_, options.exchange, shape_->inbox.largest_count_block_bytes());
-    buffers_.emplace(context_, options, type,
-                     workspace_claim_ ? options.workspace : vector_view<std::byte>{});
-    succeed_together(context_.peers(), [&] {
-      planner_.emplace(context_, *dense_, *buffers_);
-      mover_.emplace(context_, *buffers_);
-      queue_.emplace(context_, *mover_, options.max_multiprocessors);
-    });
-    identity_ = context_.peers().current().object;
-  }
-  engine(const engine&) = delete;
-  engine& operator=(const engine&) = delete;
-  ~engine() {
-    if constexpr (Backend::is_host) queue_.reset();
-    context_.io().drain();
-    if (!workspace_claim_) return;
-    // While a failed call's work can still reach the workspace, no other dispatcher may have it.
-    const vector_view<std::byte> given = shape_->options.workspace;
-    if (auto later =
-            context_.peers().in_flight()->deferral_for({given.begin(), given.end()}, !Backend::is_host)) {
-      later->held = std::move(workspace_claim_);
-      deferred_releases::add(*std::move(later));
-    }
-  }
+  dispatch_engine(std::shared_ptr<Backend> backend, std::unique_ptr<any_transport> world,
+                  const dispatcher_options& options, element_type type);
+  dispatch_engine(const dispatch_engine&) = delete;
+  dispatch_engine& operator=(const dispatch_engine&) = delete;
+  ~dispatch_engine();
 
-  /// The link, once no split call is using it.
-  rank_context<Backend>& ranks() {
-    queue_->join();
-    return context_;
-  }
-  /// Only for what split calls leave alone.
-  rank_context<Backend>& context() { return context_; }
-  Backend& backend() const { return context_.backend(); }
-  const dispatch_shape& shape() const { return *shape_; }
-  const inbox_pool<Backend>& inboxes() const { return *buffers_->current().inboxes; }
-  const inbox_pool<Backend>& inboxes(const plan_storage& made) const { return *buffers_->of(made).inboxes; }
-  const std::string& why_no_windows() const { return buffers_->why_no_windows(); }
-  planner<Backend>& plans() { return *planner_; }
+  hmoe::plan plan(const plan_call& asked);
+  void refuse_plan(const std::string& cause);
 
-  const plan_storage& own(const plan& made) const {
-    require(storage_of(made).owner == identity_, "the plan is stale: another dispatcher made it.");
-    return storage_of(made);
-  }
+  /// Checks the call, and runs it on the executor.
+  call_result perform(const hmoe::plan& made, const row_call& asked);
+  /// Checks the call, and begins it on the queue of split calls.
+  call_result begin(const hmoe::plan& made, const row_call& asked);
+  void wait(std::uint64_t ticket);
+  call_result lease(const hmoe::plan& made, std::int64_t width, std::int64_t element_bytes);
 
-  /// `read()` checks the routing and gives its choices. If it throws, this rank still takes part, so that all
-  /// fail.
-  template <class Read>
-  plan make_plan(const Read& read) {
-    rank_context<Backend>& peers = ranks();
-    peers.check_usable();
-    require(
-        !shape_->exact() || !backend().capturing(),
-        "plan cannot be captured in a graph with sizing::exact, which reads counts back; use sizing::fixed.");
-    peers.check_capture(backend(), "plan", planner_->sends_messages());
-    std::optional<error> refusal;
-    plan_input choices{.weights = {nullptr, 0, shape_->top_k()},
-                       .experts = static_cast<std::int32_t>(shape_->options.experts)};
-    try {
-      choices = read();
-    } catch (const error& failure) {
-      if (peers.size() == 1) throw;
-      refusal = failure;
-    }
-    std::shared_ptr<plan_storage> made;
-    peers.collective(backend(), {.what = operation::plan}, [&] {
-      // On a GPU, freeing waits for every kernel, so there it is left to the next growth.
-      if constexpr (Backend::is_host) buffers_->release_outgrown();
-      for (bool again = false;; again = true) {
-        made = buffers_->free_plan();
-        if (planner_->make(*made, choices, refusal, again)) return;
-        const row_counts needed = std::exchange(made, nullptr)->rows_needed(buffers_->current().shape);
-        refusal = buffers_->grow(needed);
-        if (refusal) return;
-      }
-    });
-    if (refusal) throw error(*refusal);
-    return plan(std::move(made));
-  }
+  /// Refuses a pipeline's view that does not have a row of `width` for each token of `parts`.
+  void check_parts(std::span<const hmoe::plan> parts, const char* name, const any_view& rows,
+                   std::int64_t width);
+  /// Refuses a view that is not `[made.inbox_rows(), width]`.
+  void check_inbox_rows(const hmoe::plan& made, const char* name, const any_view& rows, std::int64_t width);
+  /// Poisons the dispatcher, and tells the peers why.
+  void abort_call(const std::string& cause);
 
-  void perform(const transfer& job) {
-    ranks().check_usable();
-    prepare(job);
-    mover_->perform(backend(), job);
-  }
+  const hmoe::placement& placement() const;
+  void set_placement(const hmoe::placement& where);
+  /// `sum_replicas` if `summed`.
+  void move_experts(const hmoe::placement& from, const any_view& from_rows, const hmoe::placement& to,
+                    const any_view& to_rows, bool summed);
 
-  std::uint64_t submit(const transfer& job) {
-    if (context_.peers().in_flight()->poisoned) {
-      // Whether an earlier call fails before or after this one begins must not change the error.
-      if constexpr (Backend::is_host) queue_->report_failure();
-      ranks().check_usable();
-    }
-    prepare(job);
-    return queue_->submit(job);
-  }
-  void wait(std::uint64_t ticket) { queue_->wait(ticket); }
-
-  void set_placement(const placement& where) {
-    rank_context<Backend>& peers = ranks();
-    require(!backend().capturing(), "set_placement cannot be captured in a graph.");
-    const std::uint64_t own_fingerprint = fingerprint(where);  // it may throw, which must not poison
-    std::optional<error> refusal;
-    peers.collective(backend(), {.what = operation::set_placement}, [&] {
-      peers.wait_for_stream(backend());
-      const std::vector<std::uint64_t> prints = gather(peers.peers(), own_fingerprint);
-      if (std::ranges::count(prints, prints.front()) == peers.size()) return;
-      std::map<int, std::string> tables;
-      for (int rank = 0; rank < peers.size(); ++rank)
-        tables[rank] = text("fingerprint ", static_cast<std::uint32_t>(prints[rank]));
-      refusal.emplace(errc::disagreement,
-                      text("ranks disagree on the placement: ", name_differences(tables), "."));
-    });
-    if (refusal) throw error(*refusal);
-    check_placement("the placement", where);
-    for (int rank = 0; rank < peers.size(); ++rank) {
-      require(std::ssize(where.experts_of(rank)) <= shape_->inbox.slots, "the placement gives rank ", rank,
-              " ", where.experts_of(rank).size(), " slots, but a rank has room for ", shape_->inbox.slots,
-              "; raise spare_slots.");
-    }
-    planner_->use(where);
-  }
-
-  /// Sums if given a type; otherwise copies.
-  void move_experts(const slot_rows& from, const slot_rows& to, std::optional<element_type> summed) {
-    check_slot_rows(from, to);
-    const operation what = summed ? operation::sum_replicas : operation::move_experts;
-    rank_context<Backend>& peers = ranks();
-    peers.check_usable();
-    peers.check_capture(backend(), name_of(what), peers.size() > 1);
-    const std::uint64_t form = mix(mix(fingerprint(from.where), fingerprint(to.where)),
-                                   static_cast<std::uint64_t>(summed.value_or(element_type{})));
-    // Rows that stay in place are the only copy of their weights.
-    const std::int64_t kept =
-        !summed && overlap(from.rows, to.rows) ? std::min(from.rows.rows, to.rows.rows) : 0;
-    const call_outputs outputs{.rows = to.rows.slice(kept, to.rows.rows - kept)};
-    collective_or_nan(peers, backend(), {.what = what, .bytes = to.rows.columns, .form = form}, outputs,
-                      nullptr, [&] {
-                        if (summed)
-                          experts_.sum(backend(), from, to, *summed);
-                        else
-                          experts_.move(backend(), from, to);
-                      });
-  }
-
-  void check_outside_workspace(const char* name, matrix_view<std::byte> view) const {
-    if (workspace_claim_) check_apart(name, view, "the workspace", as_row(shape_->options.workspace));
-  }
-
-  /// Refuses a view that a dispatcher may overwrite.
-  void check_memory(const char* name, matrix_view<std::byte> view) const {
-    check_outside_workspace(name, view);
-    live_inbox_at(name, view.data, view.rows == 0);
-  }
-
-  void check_placement(const char* name, const placement& where) const {
-    require(where.experts() == shape_->options.experts && where.ranks() == context_.size(), name, " has ",
-            where.experts(), " experts on ", where.ranks(), " ranks, but the dispatcher has ",
-            shape_->options.experts, " on ", context_.size(), ".");
-  }
+  int rank() const;
+  int size() const;
+  const topology& nodes() const;
+  const dispatcher_options& options() const;
+  const algorithm_choice& chosen_algorithm() const;
+  const std::string& why_no_windows() const;
+  std::optional<error> status();
+  void synchronize();
+  dispatch_counters counters();
 
  private:
-  /// Two dispatchers may be at work at once, on other threads or streams, so a workspace serves only the
-  /// first.
-  void claim_workspace() {
-    const vector_view<std::byte> given = shape_->options.workspace;
-    check_view(backend(), "the workspace", given, given.size);
-    if (given.size == 0) return;
-    constexpr std::uintptr_t widest_move = 16;
-    require(reinterpret_cast<std::uintptr_t>(given.data) % widest_move == 0,
-            "the workspace is not aligned to ", widest_move, " bytes.");
-    workspace_claim_ = address_ranges<const void*>::claim(given.data, given.size, this);
-  }
-
-  /// Before a transfer is performed or submitted.
-  void prepare(const transfer& job) {
-    context_.check_capture(backend(), name_of(job.what), buffers_->of(*job.plan).shape.hops() > 0);
-    if (shape_->inbox.grows && backend().capturing()) buffers_->keep_for_graph(*job.plan);
-  }
-
-  void check_slot_rows(const slot_rows& from, const slot_rows& to) const {
-    if (!overlap(from.rows, to.rows)) return;
-    const std::span<const std::int32_t> before = from.where.experts_of(context_.rank());
-    const std::span<const std::int32_t> after = to.where.experts_of(context_.rank());
-    const auto [old_slot, new_slot] = std::ranges::mismatch(before, after);
-    require(from.rows.data == to.rows.data && from.rows.stride == to.rows.stride &&
-                (old_slot == before.end() || new_slot == after.end()),
-            "from_rows and to_rows overlap; they may share memory only where a row keeps its expert and its "
-            "place.");
-  }
-
-  rank_context<Backend> context_;
-  expert_mover<Backend> experts_;
-  // Optional only because each is built in its turn, between the ranks' agreements.
-  std::optional<dispatch_shape> shape_;
-  std::shared_ptr<void> workspace_claim_;
-  std::optional<dense_exchange<Backend>> dense_;
-  std::optional<buffers<Backend>> buffers_;
-  std::optional<planner<Backend>> planner_;
-  std::optional<mover<Backend>> mover_;
-  std::optional<side_lane<Backend>> queue_;
-  std::uint64_t identity_ = 0;
+  std::unique_ptr<dispatch_state<Backend>> state_;
 };
 
 }  // namespace hmoe::detail

@@ -16,22 +16,14 @@
 
 namespace hmoe::detail {
 
-/// By column.
-template <class T>
-struct sum_of_rows {
-  matrix_view<const T> rows;
-  matrix_view<const float> wide_rows;  // partial sums, added last
-  std::byte* total;
-  bool wide_total;
+/// By term: one table of addresses for all of a round's sums. A sum's narrow terms are the last of the first
+/// `narrow` entries, which count back from the end of its rows, and its wide ones follow.
+struct list_terms {
+  address* addresses;
+  std::int32_t narrow;
 
-  HMOE_HOST_DEVICE void operator()(std::int64_t column) const {
-    float sum = sum_start;
-    for (std::int64_t row = 0; row < rows.rows; ++row) sum += static_cast<float>(rows(row, column));
-    for (std::int64_t row = 0; row < wide_rows.rows; ++row) sum += wide_rows(row, column);
-    if (wide_total)
-      reinterpret_cast<float*>(total)[column] = sum;
-    else
-      reinterpret_cast<T*>(total)[column] = T(sum);
+  HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
+    addresses[i] = {i < narrow ? 0 : +address::staged, static_cast<std::int32_t>(i - narrow)};
   }
 };
 
@@ -74,7 +66,7 @@ class expert_mover {
   using holders = std::span<const holder>;
   struct pending_sum {
     matrix_view<std::byte> terms;
-    matrix_view<float> wide_terms;
+    matrix_view<std::byte> wide_terms;  // partial sums in float32, added last
     holder total;
   };
 
@@ -158,16 +150,39 @@ class expert_mover {
       }
     }
     context_.exchange(on);
-    with_element(type, [&]<class T>(T) {
-      for (const pending_sum& job : sums_) {
-        run(on,
-            each(width, sum_of_rows<T>{{reinterpret_cast<const T*>(job.terms.data), job.terms.rows, width},
-                                       job.wide_terms,
-                                       job.total.row,
-                                       job.total.wide}));
-      }
-    });
+    add_up(on, frame, width, type);
     sources_.swap(reduced_);
+  }
+
+  void add_up(Backend& on, scratch_frame& frame, std::int64_t width, element_type type) {
+    if (sums_.empty()) return;
+    std::int64_t most_narrow = 0;
+    std::int64_t most_wide = 0;
+    for (const pending_sum& sum : sums_) {
+      most_narrow = std::max(most_narrow, sum.terms.rows);
+      most_wide = std::max(most_wide, sum.wide_terms.rows);
+    }
+    const vector_view<address> table = frame.take<address>(most_narrow + most_wide);
+    run(on, each(table.size, list_terms{table.data, static_cast<std::int32_t>(most_narrow)}));
+
+    for (const auto& [terms, wide_terms, total] : sums_) {
+      const item_addresses where{table.data + most_narrow - terms.rows, 1,
+                                 static_cast<int>(terms.rows + wide_terms.rows)};
+      const any_rows narrow{terms.slice(terms.rows, 0).data, 0, width, terms.stride, type};
+      const any_rows wide{wide_terms.data, 0, width, wide_terms.stride, element_type::f32};
+      const any_rows output{total.row, 1, width, 0, total.wide ? element_type::f32 : type};
+      // An expert's weights may be wider than any token.
+      for (std::int64_t first = 0; first < width; first += limits::width) {
+        const std::int64_t count = std::min(limits::width, width - first);
+        const row_places places{.staging = wide.columns(first, count).data,
+                                .staging_stride = wide.stride,
+                                .own_rows = narrow.columns(first, count).data,
+                                .own_stride = narrow.stride};
+        gather_rows(
+            on, gather_job{
+                    where, places, output.columns(first, count), {}, false, needs_wide_partial_sums(type)});
+      }
+    }
   }
 
   /// Lists the messages that bring `group` to the rank of `total`, and there its sum. A partial sum gets a
@@ -191,7 +206,7 @@ class expert_mover {
       matrix_view<std::byte>& list = term.wide ? wide_terms : terms;
       pass(messages, term, total.rank, list.slice(list.rows++, 1).data, list.columns);
     }
-    if (mine) sums_.push_back({terms, {reinterpret_cast<float*>(wide_terms.data), wide_count, width}, total});
+    if (mine) sums_.push_back({terms, wide_terms, total});
     return total;
   }
 

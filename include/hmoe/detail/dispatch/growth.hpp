@@ -89,9 +89,9 @@ inline grown_room grow_room(std::span<const room_request> all, int rank, bool sp
   for (const room_request& one : all) grown.largest_inbox = std::max(grown.largest_inbox, inbox_of(one));
   grown.own.inbox = inbox_of(all[rank]);
   for (const auto side : {&row_counts::sent, &row_counts::received}) {
-    for (int lane = 0; lane < most_set_hops; ++lane) {
-      const auto rows_of = [&](const row_counts& rows) { return (rows.*side)[lane]; };
-      (grown.own.*side)[lane] =
+    for (int set_hop = 0; set_hop < most_set_hops; ++set_hop) {
+      const auto rows_of = [&](const row_counts& rows) { return (rows.*side)[set_hop]; };
+      (grown.own.*side)[set_hop] =
           growth_rule(all, spare, rows_of)(rows_of(all[rank].room), rows_of(all[rank].needed));
     }
   }

@@ -15,13 +15,13 @@ struct hop_tables {
   // [hop][rank]; see `hop_roles`.
   table<std::int32_t> next;
   table<std::int32_t> arrival;
-  table<std::int32_t> last_leg;
+  table<std::int32_t> stays_in_node;
   table<std::int32_t> relay;
   table<std::int32_t> sender;
   // By rank.
   table<std::int32_t> local_index;
   table<std::int32_t> is_neighbour;
-  /// [lane][peer]: with fixed sizes, each peer's first row in the staging buffer.
+  /// [set-hop][peer]: with fixed sizes, each peer's first row in the staging buffer.
   table<std::int32_t> fixed_starts;
 
   template <class Backend>
@@ -34,7 +34,7 @@ struct hop_tables {
     };
     next = by_hop(&hop_roles::next);
     arrival = by_hop(&hop_roles::arrival);
-    last_leg = by_hop(&hop_roles::last_leg);
+    stays_in_node = by_hop(&hop_roles::stays_in_node);
     relay = by_hop(&hop_roles::relay);
     sender = by_hop(&hop_roles::sender);
     const topology& nodes = ranks.nodes();

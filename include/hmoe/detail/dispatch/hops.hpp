@@ -8,9 +8,9 @@
 #include <span>
 #include <vector>
 
+#include <hmoe/detail/all_to_all/cost_model.hpp>
 #include <hmoe/detail/all_to_all/schedule.hpp>
 #include <hmoe/dispatch/options.hpp>
-#include <hmoe/exchange/cost_model.hpp>
 
 namespace hmoe::detail {
 
@@ -51,20 +51,20 @@ class token_paths {
 
 /// One rank's part in one hop. Every list has an entry per rank.
 struct hop_roles {
-  std::vector<std::int32_t> next;         // by destination: where this rank sends what it holds
-  std::vector<std::int32_t> arrival;      // by destination: where this rank's own tokens arrive
-  std::vector<std::int32_t> last_leg;     // by destination: whether its own tokens are already in that node
-  std::vector<std::int32_t> relay;        // by receiver: who hands it this rank's tokens
-  std::vector<std::int32_t> sender;       // by source: who hands its tokens to this rank
-  std::vector<std::int32_t> sources_out;  // by peer: how many ranks' tokens this rank may send it
-  std::vector<std::int32_t> sources_in;   // by peer: how many ranks' tokens it may send this rank
+  std::vector<std::int32_t> next;           // by destination: where this rank sends what it holds
+  std::vector<std::int32_t> arrival;        // by destination: where this rank's own tokens arrive
+  std::vector<std::int32_t> stays_in_node;  // by destination: whether its own tokens are already in that node
+  std::vector<std::int32_t> relay;          // by receiver: who hands it this rank's tokens
+  std::vector<std::int32_t> sender;         // by source: who hands its tokens to this rank
+  std::vector<std::int32_t> sources_out;    // by peer: how many ranks' tokens this rank may send it
+  std::vector<std::int32_t> sources_in;     // by peer: how many ranks' tokens it may send this rank
 };
 
 inline hop_roles find_roles(const topology& nodes, const token_paths& paths, int hop, int rank) {
   const int ranks = nodes.ranks();
   hop_roles roles{.next = std::vector(ranks, no_rank),
                   .arrival = {},
-                  .last_leg = {},
+                  .stays_in_node = {},
                   .relay = std::vector(ranks, no_rank),
                   .sender = std::vector(ranks, no_rank),
                   .sources_out = std::vector(ranks, 0),
@@ -89,7 +89,7 @@ inline hop_roles find_roles(const topology& nodes, const token_paths& paths, int
   for (int destination = 0; destination < ranks; ++destination) {
     roles.arrival.push_back(paths.holder(hop + 1, rank, destination));
     const int departure = paths.holder(hop, rank, destination);
-    roles.last_leg.push_back(departure != no_rank && paths.in_one_node(departure, destination) ? 1 : 0);
+    roles.stays_in_node.push_back(departure != no_rank && paths.in_one_node(departure, destination) ? 1 : 0);
     if (roles.arrival.back() != no_rank) roles.relay[roles.arrival.back()] = departure;
     if (forwarded.empty() || paths.holder(hop, forwarded.front(), destination) != rank) continue;
     const int peer = roles.next[destination] = paths.next(hop, rank, destination);

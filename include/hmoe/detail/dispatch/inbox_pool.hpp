@@ -10,7 +10,7 @@
 #include <vector>
 
 #include <hmoe/detail/comm/rank_context.hpp>
-#include <hmoe/detail/dispatch/lease.hpp>
+#include <hmoe/detail/dispatch/inbox_ranges.hpp>
 #include <hmoe/detail/dispatch/shape.hpp>
 
 namespace hmoe::detail {
@@ -50,7 +50,7 @@ class inbox_pool {
   std::byte* const* bases() const { return bases_.data(); }
 
   /// A free buffer, as an inbox of `plan`, or with none for a call to borrow.
-  lease take(const plan_storage* plan) const {
+  lease take(const plan_summary* plan) const {
     const auto found = std::ranges::find_if(memory_->buffers, is_free);
     require(found != memory_->buffers.end(), "all ", memory_->buffers.size(),
             " inboxes are in use; let one go, or raise the inboxes option.");

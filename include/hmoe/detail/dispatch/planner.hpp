@@ -83,7 +83,7 @@ class planner {
     Backend& on = context_.backend();
     made.owner = context_.peers().current().object;
     made.number = context_.peers().current().number;
-    made.tokens = choices.weights.rows;
+    made.tokens = choices.tokens;
     made.experts.assign(placement_.experts_of(context_.rank()).begin(),
                         placement_.experts_of(context_.rank()).end());
     if (!shape().exact() && on.capturing()) {
@@ -92,23 +92,24 @@ class planner {
     }
     std::uint64_t* const raised = &status_.data<plan_status>()->raised;
     const std::uint64_t raised_before = load_acquire(raised);
-    const bool lone = context_.size() == 1 && map_.replicated_count == 0;
-    if (lone)
+    const bool single_rank = context_.size() == 1 && map_.replicated_count == 0;
+    if (single_rank)
       plan_single_rank(on, made, choices, again);
     else
       count_together(on, made, choices, refusal.has_value(), again);
 
-    made.counts_on_host = shape().exact() || Backend::is_host;
+    made.counts_on_host = shape().exact() || Backend::host_can_read;
     if (made.counts_on_host) read_back(on, made);
+
     made.inbox_rows = shape().exact() ? made.host.offsets[made.experts.size()] : shape().inbox.rows;
-    if (made.counts_on_host && judge(*made.host.verdict, choices.tag, refusal)) {
+    if (made.counts_on_host && plan_failed(*made.host.verdict, choices.tag, refusal)) {
       store_release(raised, raised_before);  // what is thrown is not reported again
       return true;
     }
     if (made.counts_on_host && made.host.verdict->must_grow) return false;
     for (int set = 0; set < shape().sets; ++set) {
       made.items[set][0] = made.tokens;
-      if (!lone) build_paths(on, made, set);
+      if (!single_rank) build_paths(on, made, set);
     }
     return true;
   }
@@ -219,16 +220,16 @@ class planner {
         each(choices.experts, share_of_single_slot{all}));
     if (map_.replicated_count > 0) share_replicas(on);
     run(on, each(choices.size(), find_owner{all}));
-    for (int lane = 0; lane < all.block.lanes; ++lane) {
-      const int hop = lane % shape().hops();
+    for (int set_hop = 0; set_hop < all.block.set_hops; ++set_hop) {
+      const int hop = set_hop % shape().hops();
       const next_rank_key arrival{space().own_records,
                                   shape().top_k(),
-                                  shape().merging_of(lane / shape().hops()),
+                                  shape().merging_of(set_hop / shape().hops()),
                                   of_hop(hops().arrival, hop),
-                                  of_hop(hops().last_leg, hop),
+                                  of_hop(hops().stays_in_node, hop),
                                   nullptr};
       run(on, rank_keys(choices.size(), shape().ranks, arrival, space().ordinals,
-                        space().arrivals + std::int64_t{lane} * shape().ranks));
+                        space().arrivals + std::int64_t{set_hop} * shape().ranks));
     }
     const add_departures departures{all.block,           shape().ranks, all.hops,
                                     hops().relay.data(), all.arrivals,  all.outbound};
@@ -264,7 +265,7 @@ class planner {
 
   /// Returns whether the plan failed. All ranks see the same verdict, so all take the same branch. With fixed
   /// sizes only bad arguments and unequal tags fail it, since the ranks cannot go on together.
-  bool judge(const plan_verdict& verdict, std::int32_t tag, std::optional<error>& refusal) {
+  bool plan_failed(const plan_verdict& verdict, std::int32_t tag, std::optional<error>& refusal) {
     if (verdict.refusing_rank != unset) {
       refusal = try_together(context_.peers(), [&] {
         if (refusal) throw error(*refusal);
@@ -328,16 +329,16 @@ class planner {
         return;
       }
       if (!shape().exact()) {
-        write.peer_starts = of_hop(hops().fixed_starts, shape().lane(set, level));
+        write.peer_starts = of_hop(hops().fixed_starts, shape().set_hop_of(set, level));
         run(on, each(shape().bounds[set][level].all_sent * onward_per_item,
-                     fill_with<record>{space().sent_records, {}}));
+                     fill_with<choice_record>{space().sent_records, {}}));
       }
       run(on, rank_keys(choices, shape().ranks, key, space().ordinals, space().peer_counts),
           scan(shape().ranks, read_from{space().peer_counts}, space().peer_starts), each(choices, write));
       const std::span<const std::int32_t> received = made.received(shape(), set, level);
       exchange_rows(context_, on, reinterpret_cast<const std::byte*>(space().sent_records),
                     made.sent(shape(), set, level), reinterpret_cast<std::byte*>(space().received_records),
-                    received, onward_per_item * std::int64_t{sizeof(record)});
+                    received, onward_per_item * std::int64_t{sizeof(choice_record)});
       made.items[set][level + 1] = std::accumulate(received.begin(), received.end(), std::int64_t{0});
     }
   }

@@ -49,7 +49,7 @@ struct segments {
   }
 };
 
-// A lone rank without replicas needs only a ranking by slot, a scan and one pass, which a GPU can chain.
+// A single rank without replicas needs only a ranking by slot, a scan and one pass, which a GPU can chain.
 
 struct single_rank_slot_key {
   expert_key expert;

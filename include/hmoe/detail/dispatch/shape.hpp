@@ -11,6 +11,7 @@
 #include <hmoe/detail/core/rows.hpp>
 #include <hmoe/detail/dispatch/hops.hpp>
 #include <hmoe/detail/values/fp8_row.hpp>
+#include <hmoe/detail/values/option_checks.hpp>
 
 namespace hmoe::detail {
 
@@ -43,7 +44,7 @@ struct hop_bounds {
   std::int64_t all_received = 0;
 };
 
-/// A lane is one hop of one set of paths.
+/// A set-hop is one hop of one set of paths.
 inline constexpr int most_set_hops = most_path_sets * most_stages;
 
 /// The rows that a plan needs on one rank, or that its buffers have room for.
@@ -53,17 +54,17 @@ struct row_counts {
   std::array<std::int64_t, most_set_hops> received{};
 };
 
-/// A count message is a flag, the caller's tag, the rows that arrive in each lane, the rows that leave in
+/// A count message is a flag, the caller's tag, the rows that arrive in each set-hop, the rows that leave in
 /// each if buffers grow, and a word for each slot.
 struct count_block {
-  int lanes;
-  int departures;  // `lanes` or 0
+  int set_hops;
+  int departures;  // `set_hops` or 0
   std::int32_t slots;
 
   static constexpr int flag = 0;
   static constexpr int tag = 1;
-  HMOE_HOST_DEVICE static int lane(int index) { return tag + 1 + index; }
-  HMOE_HOST_DEVICE int departure(int index) const { return lane(lanes) + index; }
+  HMOE_HOST_DEVICE static int arrival(int index) { return tag + 1 + index; }
+  HMOE_HOST_DEVICE int departure(int index) const { return arrival(set_hops) + index; }
   HMOE_HOST_DEVICE int slot(int index) const { return departure(departures) + index; }
   HMOE_HOST_DEVICE std::int64_t words() const { return slot(slots); }
   std::int64_t bytes() const { return words() * std::int64_t{sizeof(std::int32_t)}; }
@@ -158,10 +159,10 @@ struct dispatch_shape {
   int hops() const { return static_cast<int>(roles.size()); }
   bool exact() const { return options.sizing == sizing::exact; }
   int top_k() const { return static_cast<int>(options.top_k); }
-  int lanes() const { return sets * hops(); }
-  int lane(int set, int hop) const { return set * hops() + hop; }
+  int set_hops() const { return sets * hops(); }
+  int set_hop_of(int set, int hop) const { return set * hops() + hop; }
   /// Fixed sizes need no counts of rows per hop.
-  count_block block() const { return {exact() ? lanes() : 0, inbox.grows ? lanes() : 0, inbox.slots}; }
+  count_block block() const { return {exact() ? set_hops() : 0, inbox.grows ? set_hops() : 0, inbox.slots}; }
   std::int64_t all_slots() const { return std::int64_t{inbox.slots} * ranks; }
   std::int64_t most_replicated() const { return std::min(options.experts, all_slots() - options.experts); }
 
@@ -190,7 +191,7 @@ struct dispatch_shape {
 
   row_counts room() const {
     row_counts rows{.inbox = inbox_room};
-    for (int index = 0; index < lanes(); ++index) {
+    for (int index = 0; index < set_hops(); ++index) {
       rows.sent[index] = bounds[index / hops()][index % hops()].all_sent;
       rows.received[index] = bounds[index / hops()][index % hops()].all_received;
     }
@@ -201,7 +202,7 @@ struct dispatch_shape {
   dispatch_shape within(const row_counts& most) const {
     dispatch_shape limited = *this;
     limited.inbox_room = std::min(inbox_room, most.inbox);
-    for (int index = 0; index < lanes(); ++index) {
+    for (int index = 0; index < set_hops(); ++index) {
       hop_bounds& hop = limited.bounds[index / hops()][index % hops()];
       hop.all_sent = std::min(hop.all_sent, most.sent[index]);
       hop.all_received = std::min(hop.all_received, most.received[index]);

@@ -1,5 +1,5 @@
-// Where split calls run, in their transport's order, beside the caller's own work. On the host it is a
-// thread; CUDA has a stream.
+// The host's `async_queue`: a thread runs the split calls, in their transport's order, beside the caller's
+// own work.
 #pragma once
 
 #include <atomic>
@@ -18,18 +18,19 @@
 namespace hmoe::detail {
 
 template <class Backend>
-class side_lane {
-  static_assert(Backend::is_host, "include <hmoe/cuda.cuh>");
-
+class thread_queue {
  public:
-  side_lane(rank_context<Backend>& ranks, mover<Backend>& rows, int /*max_multiprocessors*/)
+  thread_queue(rank_context<Backend>& ranks, row_mover<Backend>& rows, int /*max_multiprocessors*/)
       : context_(ranks),
         mover_(rows),
         backend_(1, ranks.backend().avx2(), ranks.backend().memory()),
         threaded_(ranks.size() == 1 || ranks.peers().features().any_thread) {}
-  side_lane(const side_lane&) = delete;
-  side_lane& operator=(const side_lane&) = delete;
-  ~side_lane() {
+  thread_queue(const thread_queue&) = delete;
+  thread_queue& operator=(const thread_queue&) = delete;
+  ~thread_queue() { close(); }
+
+  /// Finishes the calls that are queued, and ends the thread.
+  void close() {
     if (!worker_) return;
     if (order().inherited()) {
       // A forked child has no thread to end, and the thread's locks may be held for good.
@@ -42,6 +43,7 @@ class side_lane {
     }
     worker_->changed.notify_one();
     worker_->thread.join();
+    worker_.reset();
   }
 
   /// Returns a ticket to wait for. If the transport allows no other thread, the work is done here and now.
@@ -76,8 +78,9 @@ class side_lane {
     if (!reported_) wait(submitted_);
   }
 
-  /// Before the caller's thread uses the link again. A failure shows there as poison.
+  /// Before the caller's thread uses the context again. A failure shows there as poison.
   void join() { order().await_turn(submitted_); }
+  void join_host_work() { join(); }
 
  private:
   /// More than a pipeline keeps in flight, so that timing never decides whether the queue allocates.
@@ -131,7 +134,7 @@ class side_lane {
   }
 
   rank_context<Backend>& context_;
-  mover<Backend>& mover_;
+  row_mover<Backend>& mover_;
   Backend backend_;
   bool threaded_;
   std::uint64_t submitted_ = 0;

@@ -30,10 +30,23 @@ inline bool cpu_has_avx2() {
 #endif
 }
 
+class host_io;
+struct host_sharing;
+template <class Backend>
+class thread_queue;
+
+/// See detail/core/backend.hpp.
 class host_backend {
  public:
-  static constexpr bool is_host = true;
+  using device_io = host_io;
+  using sharing = host_sharing;
+  using async_queue = thread_queue<host_backend>;
+
+  static constexpr const char* name = "host";
   static constexpr bool host_can_read = true;
+  static constexpr bool asynchronous = false;
+  static constexpr bool freeing_waits = false;
+  static constexpr std::int64_t small_step_size = 1;
 
   host_backend(int threads, bool vectorize, std::pmr::memory_resource* memory)
       : threads_(threads), avx2_(vectorize && cpu_has_avx2()), memory_(memory) {}
@@ -59,10 +72,10 @@ class host_backend {
   static void synchronize() {}
   static bool capturing() { return false; }
 
-  void check_pointer(const char* name, const void* pointer) {
+  void check_pointer(const char* argument, const void* pointer) {
     caller& own = callers_.own(memory_);
     if (std::ranges::find(own.readable, pointer) != own.readable.end()) return;
-    require(is_host_pointer(pointer), name,
+    require(is_host_pointer(pointer), argument,
             " is not host memory (a device pointer, or freed?), but the executor is a host_executor; "
             "use a cuda_executor for device memory.");
     own.readable[own.next_readable++ % own.readable.size()] = pointer;

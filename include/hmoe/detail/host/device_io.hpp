@@ -1,5 +1,4 @@
-// Moves an executor's memory over a checked transport, and holds barriers. This is the host's; CUDA has its
-// own.
+// The host's `device_io`: messages and barriers, done before each call returns.
 #pragma once
 
 #include <cstdint>
@@ -11,32 +10,30 @@
 
 #include <hmoe/detail/comm/checked_transport.hpp>
 #include <hmoe/detail/comm/node_barrier.hpp>
+#include <hmoe/detail/host/backend.hpp>
 
 namespace hmoe::detail {
 
-template <class Backend>
-class courier {
-  static_assert(Backend::is_host, "include <hmoe/cuda.cuh>");
-
+class host_io {
  public:
   /// Marks a call for profilers.
-  struct range {
-    explicit range(const char* /*name*/) {}
+  struct profiler_range {
+    explicit profiler_range(const char* /*name*/) {}
   };
 
-  courier(const std::shared_ptr<Backend>& /*backend*/, checked_transport& peers,
+  host_io(const std::shared_ptr<host_backend>& /*backend*/, checked_transport& peers,
           std::pmr::memory_resource* /*memory*/)
       : peers_(peers) {}
 
   /// The `resource_owner` of the executor's memory. The host never frees what it has deferred, so it needs
   /// none.
-  static std::optional<std::weak_ptr<void>> resource_owner(const std::shared_ptr<Backend>& /*backend*/) {
+  static std::optional<std::weak_ptr<void>> resource_owner(const std::shared_ptr<host_backend>& /*backend*/) {
     return {};
   }
 
-  void exchange(Backend& /*on*/, const message_list& messages) { peers_.exchange(messages); }
+  void exchange(host_backend& /*on*/, const message_list& messages) { peers_.exchange(messages); }
 
-  void barrier(Backend& /*on*/, const node_barrier& where) {
+  void barrier(host_backend& /*on*/, const node_barrier& where) {
     for (int neighbour = 0; neighbour < where.neighbours; ++neighbour) where.post(neighbour);
     try {
       await(where);
@@ -51,12 +48,12 @@ class courier {
   // Host work is over when its call returns, and fails by throwing, so the rest has nothing to do.
   static bool can_capture() { return false; }
   static const std::int32_t* halted() { return nullptr; }
-  static void wait_for_stream(Backend& /*on*/) {}
+  static void wait_for_stream(host_backend& /*on*/) {}
   static void check() {}
-  static void begin_call(Backend& /*on*/) {}
-  static void note_work(Backend& /*on*/) noexcept {}
+  static void begin_call(host_backend& /*on*/) {}
+  static void note_work(host_backend& /*on*/) noexcept {}
   static bool ready_to_free() { return true; }
-  static void finish_call(Backend& /*on*/) {}
+  static void finish_call(host_backend& /*on*/) {}
   static void drain() noexcept {}
   static void add_waits(std::vector<peer_counters>& /*counters*/) {}
 

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <cstring>
 #include <span>
+#include <vector>
 
 #include <hmoe/core/limits.hpp>
 #include <hmoe/detail/core/rows.hpp>
@@ -161,10 +162,13 @@ inline void gather_rows(host_backend& backend, const gather_job& job) {
   const row_math math(backend);
   parallel_runs(backend, job.where.items, grain_for(job.output.row_bytes() * job.where.per_item),
                 [&](std::int64_t first, std::int64_t last) {
-                  std::array<term, limits::top_k + 1> terms;
+                  // Only the sum of an expert's replicas can have more terms than a token has choices.
+                  std::array<term, limits::top_k + 1> few;
+                  std::vector<term> many(job.where.per_item > limits::top_k ? job.where.per_item + 1 : 0);
+                  term* const terms = many.empty() ? few.data() : many.data();
                   with_element(job.output.type, [&]<class T>(T) {
                     for (std::int64_t item = first; item < last; ++item)
-                      gather_item<T>(math, job, item, terms.data());
+                      gather_item<T>(math, job, item, terms);
                   });
                 });
 }

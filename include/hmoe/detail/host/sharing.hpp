@@ -13,8 +13,9 @@
 
 namespace hmoe::detail {
 
-template <>
-struct sharing<host_backend> {
+struct host_sharing {
+  static constexpr bool needs_probe = false;
+
   using handle = segment_name;
 
   class block {

@@ -1,8 +1,10 @@
 // A view whose element type is a run-time value, as calls hand their arguments to the compiled code.
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include <hmoe/core/view.hpp>
 #include <hmoe/detail/values/element_type.hpp>
@@ -45,6 +47,10 @@ struct any_view {
     return part;
   }
 };
+
+/// An input whose bytes can be copied into an output of `T`.
+template <class In, class T>
+concept copyable_as = std::same_as<std::remove_const_t<In>, T> && std::is_trivially_copyable_v<T>;
 
 template <class T>
 matrix_view<T> as_row(vector_view<T> view) {

@@ -78,7 +78,7 @@ struct await_neighbour {
     while (!where.arrived(neighbour)) {
       waited = nanoseconds_now() - start;
       if (waited < notable_nanoseconds) continue;
-      if (!notable) store_release(&reports[neighbour].awaited, where.held[neighbour]);
+      if (!notable) store_release(&reports[neighbour].awaited, where.entered[neighbour]);
       notable = true;
       // This clock runs on while a job is suspended, so it decides only when the host's cannot.
       if (load_acquire(&reporter.report->stop) != 0 ||

@@ -1,5 +1,4 @@
-/// @file
-/// The memory that a dispatcher needs.
+// The layout of a dispatcher's scratch memory.
 #pragma once
 
 #include <algorithm>
@@ -7,13 +6,11 @@
 #include <cstddef>
 #include <cstdint>
 
-#include <hmoe/detail/comm/agreement.hpp>
 #include <hmoe/detail/dispatch/counting.hpp>
 #include <hmoe/detail/dispatch/growth.hpp>
-#include <hmoe/dispatch/plan.hpp>
+#include <hmoe/detail/dispatch/plan_storage.hpp>
 
-namespace hmoe {
-namespace detail {
+namespace hmoe::detail {
 
 /// A rank's scratch memory: nothing in it outlasts a call. With no base it only measures.
 struct workspace {
@@ -29,9 +26,9 @@ struct workspace {
   std::int32_t* starts;
   std::int32_t* peer_counts;
   std::int32_t* peer_starts;
-  record* own_records;
-  record* sent_records;
-  record* received_records;
+  choice_record* own_records;
+  choice_record* sent_records;
+  choice_record* received_records;
   std::array<std::byte*, most_stages> sent_rows{};
   std::array<std::byte*, most_stages> received_rows{};
   std::int64_t bytes;
@@ -63,52 +60,18 @@ struct workspace {
     room = words(shape.all_slots());
     local_slots = words(choices);
     ordinals = words(std::max(choices, most_received_records));
-    arrivals = words(std::int64_t{shape.block().lanes} * shape.ranks);
+    arrivals = words(std::int64_t{shape.block().set_hops} * shape.ranks);
     outbound = words(message_words);
     inbound = words(message_words);
     totals = words(shape.inbox.slots);
     starts = words(shape.inbox.slots + 1);
     peer_counts = words(shape.ranks);
     peer_starts = words(shape.ranks + 1);
-    own_records = memory.take<record>(choices);
-    sent_records = memory.take<record>(most_sent_records);
-    received_records = memory.take<record>(most_received_records);
+    own_records = memory.take<choice_record>(choices);
+    sent_records = memory.take<choice_record>(most_sent_records);
+    received_records = memory.take<choice_record>(most_received_records);
     bytes = memory.used();
   }
 };
 
-}  // namespace detail
-
-/// Bytes of the executor's memory on one rank. docs/dispatch.md gives the formula. Where buffers grow with
-/// use, the first three are the most that they can reach.
-struct memory_needs {
-  std::int64_t inboxes = 0;    ///< All of them. With windows, in /dev/shm or a `cudaMalloc` block.
-  std::int64_t workspace = 0;  ///< Staging and planning. It covers a fall-back from windows to messages.
-  std::int64_t per_plan = 0;   ///< For each plan that is alive.
-  std::int64_t initial_inboxes = 0;    ///< What a new dispatcher has of `inboxes`.
-  std::int64_t initial_workspace = 0;  ///< What it has of `workspace`, and enough for `options.workspace`.
-};
-
-/// What `make_dispatcher<T>` would need on this rank of these nodes: by default those of the options, or else
-/// a lone rank. Local; allocates none of it.
-template <element T>
-memory_needs workspace_bytes(const dispatcher_options& options, topology nodes = {}, int rank = 0) {
-  if (nodes.ranks() == 0) nodes = options.exchange.topology;
-  if (nodes.ranks() == 0) nodes = topology::from_sizes({1});
-  detail::require_in_range("rank", rank, 0, nodes.ranks() - 1);
-  detail::check_options(options.exchange, nodes.ranks());
-  memory_needs needs;
-  for (const bool windows : {options.exchange.windows, false}) {
-    const detail::dispatch_shape shape(options, detail::type_of<T>, nodes, rank, windows);
-    const detail::inbox_shape& inbox = shape.inbox;
-    needs.inboxes = detail::inbox_layout{inbox.rows, inbox.rows, inbox.row_bytes}.bytes(options.inboxes);
-    needs.initial_inboxes = detail::starting_layout(inbox).bytes(options.inboxes);
-    needs.initial_workspace =
-        std::max(needs.initial_workspace, detail::workspace(nullptr, detail::starting_shape(shape)).bytes);
-    needs.workspace = std::max(needs.workspace, detail::workspace(nullptr, shape).bytes);
-    needs.per_plan = std::max(needs.per_plan, detail::plan_tables(nullptr, shape).bytes);
-  }
-  return needs;
-}
-
-}  // namespace hmoe
+}  // namespace hmoe::detail

@@ -1,30 +1,19 @@
-/// @file
-/// What a routing would cost on any cluster, without running it.
+// Follows every rank's tokens through a plan that is not run.
 #pragma once
 
 #include <array>
 #include <cstdint>
 #include <map>
-#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
 
+#include <hmoe/detail/all_to_all/traffic_meter.hpp>
 #include <hmoe/detail/core/host_pointer.hpp>
 #include <hmoe/detail/dispatch/counting.hpp>
-#include <hmoe/exchange/traffic.hpp>
+#include <hmoe/dispatch/reports.hpp>
 
-namespace hmoe {
-
-struct layer_traffic {
-  algorithm_choice chosen_algorithm{};
-  traffic plan{};  ///< Counts, and each travelling token's ids and weights.
-  traffic dispatch{};
-  traffic combine{};
-  std::vector<std::int64_t> rank_rows{};  ///< The rows that each rank's experts receive.
-};
-
-namespace detail {
+namespace hmoe::detail {
 
 class routing_simulation {
   using ids_view = matrix_view<const std::int32_t>;
@@ -64,7 +53,7 @@ class routing_simulation {
       for (int hop = 0; hop < shape_.hops(); ++hop) {
         for (const auto& [ends, rows] : sent_[set][hop]) {
           plan.message(ends.first, ends.second,
-                       rows * shape_.choices_per_item(set, hop + 1) * std::int64_t{sizeof(record)});
+                       rows * shape_.choices_per_item(set, hop + 1) * std::int64_t{sizeof(choice_record)});
           if (set == merged_paths) out.message(ends.first, ends.second, rows * row_bytes);
           if (set == shape_.sets - 1) back.message(ends.second, ends.first, rows * returning_bytes);
         }
@@ -109,7 +98,7 @@ class routing_simulation {
         for (int hop = 0; paths_.next(hop, at, owner) != no_rank; ++hop) {
           const int next = paths_.next(hop, at, owner);
           for (int set = 0; set < shape_.sets; ++set) {
-            std::int64_t& last = last_token[shape_.lane(set, hop) * nodes_.ranks() + next];
+            std::int64_t& last = last_token[shape_.set_hop_of(set, hop) * nodes_.ranks() + next];
             if (!merges(shape_.merging_of(set), paths_.in_one_node(at, owner)) ||
                 std::exchange(last, token) != token)
               ++sent_[set][hop][{at, next}];
@@ -148,31 +137,4 @@ class routing_simulation {
   rows_by_link delivered_;
 };
 
-}  // namespace detail
-
-struct traffic_options {
-  /// Left empty, `placement::even`.
-  std::optional<hmoe::placement> placement{};
-  /// Whether dispatch sends FP8.
-  bool fp8 = false;
-};
-
-/// The exact traffic of one plan, dispatch and combine of `T` on `options.exchange.topology`, given each
-/// rank's ids in host memory. A plan that makes the buffers grow sends more. Local; it moves no row.
-template <element T>
-layer_traffic dispatch_traffic(const dispatcher_options& options,
-                               std::span<const matrix_view<const std::int32_t>> ids_of_rank,
-                               const traffic_options& query = {}) {
-  const int ranks = options.exchange.topology.ranks();
-  detail::require(ranks > 0 && std::ssize(ids_of_rank) == ranks, "there are ids for ", ids_of_rank.size(),
-                  " ranks, but options.exchange.topology has ", ranks, ".");
-  const placement where = query.placement ? *query.placement : placement::even(options.experts, ranks);
-  detail::require(where.experts() == options.experts && where.ranks() == ranks, "the placement has ",
-                  where.experts(), " experts on ", where.ranks(), " ranks, but the options have ",
-                  options.experts, " on ", ranks, ".");
-  return detail::routing_simulation(options, detail::type_of<T>, ids_of_rank, where)
-      .traffic_for(query.fp8 ? detail::fp8_row{options.hidden}.bytes()
-                             : options.hidden * std::int64_t{sizeof(T)});
-}
-
-}  // namespace hmoe
+}  // namespace hmoe::detail

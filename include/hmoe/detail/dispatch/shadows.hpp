@@ -1,5 +1,4 @@
-/// @file
-/// Shadowing: copying this step's hottest experts to every rank, when that takes less time than it saves.
+// Chooses the experts whose copying to every rank takes less time than it saves.
 #pragma once
 
 #include <algorithm>
@@ -9,37 +8,10 @@
 #include <span>
 #include <vector>
 
-#include <hmoe/core/limits.hpp>
-#include <hmoe/detail/values/require.hpp>
-#include <hmoe/dispatch/placement.hpp>
-#include <hmoe/dispatch/rank_loads.hpp>
+#include <hmoe/detail/dispatch/loads.hpp>
+#include <hmoe/dispatch/balance_options.hpp>
 
-namespace hmoe {
-
-/// The inputs of the cost model. The fields that start at 0 must be set, unless they say what 0 means.
-struct shadow_options {
-  /// The most experts to shadow: each takes one of the dispatcher's `spare_slots` on every rank that lacks
-  /// it.
-  std::int64_t max_shadows = 1;
-  /// Elements in a token's row.
-  std::int64_t hidden = 0;
-  /// One expert's weights, in elements: 3 x hidden x inner width for SwiGLU.
-  std::int64_t expert_parameters = 0;
-  /// Bytes in an element of a row.
-  std::int64_t element_bytes = 2;
-  /// Bytes in a parameter or its gradient. 0 means `element_bytes`.
-  std::int64_t parameter_bytes = 0;
-  /// An expert's forward work on one row. 0 means 2 x `expert_parameters`, as for matrix products.
-  double flops_per_row = 0;
-  /// A rank's rate on the experts' matrix products.
-  double flops_per_second = 0;
-  /// The bandwidth of a rank's link.
-  double bytes_per_second = 0;
-  /// Whether the step has a backward pass, and so sums the shadows' gradients.
-  bool training = true;
-};
-
-namespace detail {
+namespace hmoe::detail {
 
 struct shadow_costs {
   double seconds_per_row;     ///< On the busiest rank.
@@ -78,7 +50,7 @@ inline std::vector<std::int32_t> choose_shadows(std::span<const double> loads, c
                                                 const shadow_options& options) {
   const shadow_costs costs = costs_of(options);
   std::vector<double> unshadowed(loads.begin(), loads.end());
-  std::vector<double> rows = rank_loads(unshadowed, base);
+  std::vector<double> rows = loads_of_ranks(unshadowed, base);
   double mean = 0;
   for (const double load : rows) mean += load / base.ranks();
 
@@ -97,7 +69,7 @@ inline std::vector<std::int32_t> choose_shadows(std::span<const double> loads, c
     path.push_back(hottest);
     everywhere += loads[hottest] / base.ranks();
     unshadowed[hottest] = 0;
-    rows = rank_loads(unshadowed, base);
+    rows = loads_of_ranks(unshadowed, base);
     const double seconds = (std::ranges::max(rows) + everywhere) * costs.seconds_per_row + weights_seconds;
     if (seconds < best_seconds) {
       best_seconds = seconds;
@@ -109,30 +81,4 @@ inline std::vector<std::int32_t> choose_shadows(std::span<const double> loads, c
   return path;
 }
 
-}  // namespace detail
-
-/// Shadows the n experts that make this step's time least:
-///
-///     (the busiest rank's rows) x (a row's work and transfers) + n x (an expert's weight transfers)
-///
-/// A shadowed expert's rows are shared by all ranks, so no choice beats the mean load, and an even load gives
-/// `base` back. Each rank keeps its slots of `base`, in order, and then has the shadowed experts that it
-/// lacked, in rising order.
-///
-/// `expert_loads` are this step's rows, summed over all ranks. Local, and allocates; equal arguments give
-/// every rank the same table.
-inline placement shadowed_placement(std::span<const double> expert_loads, const placement& base,
-                                    const shadow_options& options) {
-  const std::vector<std::int32_t> shadows = detail::choose_shadows(expert_loads, base, options);
-  std::vector<std::vector<std::int32_t>> table;
-  for (int rank = 0; rank < base.ranks(); ++rank) {
-    const std::span<const std::int32_t> own = base.experts_of(rank);
-    std::vector<std::int32_t>& held = table.emplace_back(own.begin(), own.end());
-    for (const std::int32_t expert : shadows) {
-      if (std::ranges::find(own, expert) == own.end()) held.push_back(expert);
-    }
-  }
-  return {base.experts(), table};
-}
-
-}  // namespace hmoe
+}  // namespace hmoe::detail

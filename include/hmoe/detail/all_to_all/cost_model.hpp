@@ -1,5 +1,4 @@
-/// @file
-/// How `algorithm::automatic` chooses.
+// Estimates what each scheme costs, so that `algorithm::automatic` can choose.
 #pragma once
 
 #include <algorithm>
@@ -7,17 +6,10 @@
 #include <cstdint>
 #include <string>
 
+#include <hmoe/detail/values/require.hpp>
 #include <hmoe/exchange/options.hpp>
 
-namespace hmoe {
-
-/// An algorithm, and why it was chosen.
-struct algorithm_choice {
-  hmoe::algorithm algorithm = hmoe::algorithm::flat;
-  std::string reason{};
-};
-
-namespace detail {
+namespace hmoe::detail {
 
 inline constexpr std::array schemes{algorithm::flat, algorithm::rail, algorithm::leader};
 
@@ -115,15 +107,4 @@ algorithm_choice explain_cheapest(algorithm asked, const cluster_shape& shape, c
   return {chosen, reason};
 }
 
-}  // namespace detail
-
-/// What an all-to-all of `block_bytes` per pair would use on these nodes, and why. Local.
-inline algorithm_choice choose_all_to_all(const topology& nodes, std::int64_t block_bytes,
-                                          const link_costs& costs = {}) {
-  const detail::cluster_shape shape(nodes);
-  return detail::explain_cheapest(algorithm::automatic, shape, costs, [&](algorithm scheme) {
-    return detail::all_to_all_workload(shape, scheme, static_cast<double>(block_bytes));
-  });
-}
-
-}  // namespace hmoe
+}  // namespace hmoe::detail

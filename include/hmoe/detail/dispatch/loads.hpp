@@ -1,5 +1,4 @@
-/// @file
-/// What a placement asks of each rank.
+// What a placement asks of each rank.
 #pragma once
 
 #include <cmath>
@@ -11,8 +10,7 @@
 #include <hmoe/detail/values/require.hpp>
 #include <hmoe/dispatch/placement.hpp>
 
-namespace hmoe {
-namespace detail {
+namespace hmoe::detail {
 
 inline void check_loads(std::span<const double> loads) {
   double total = 0;
@@ -24,13 +22,10 @@ inline void check_loads(std::span<const double> loads) {
   require(std::isfinite(total), "the loads' sum is too large for a double; scale them down.");
 }
 
-}  // namespace detail
-
-/// Each rank's load, when an expert's load is split equally among its slots. Local; allocates.
-inline std::vector<double> rank_loads(std::span<const double> expert_loads, const placement& table) {
-  detail::require(std::ssize(expert_loads) == table.experts(), "there are ", expert_loads.size(),
-                  " loads, but the placement has ", table.experts(), " experts.");
-  detail::check_loads(expert_loads);
+inline std::vector<double> loads_of_ranks(std::span<const double> expert_loads, const placement& table) {
+  require(std::ssize(expert_loads) == table.experts(), "there are ", expert_loads.size(),
+          " loads, but the placement has ", table.experts(), " experts.");
+  check_loads(expert_loads);
   std::vector<double> loads(table.ranks());
   for (int rank = 0; rank < table.ranks(); ++rank) {
     for (const std::int32_t expert : table.experts_of(rank)) {
@@ -40,4 +35,4 @@ inline std::vector<double> rank_loads(std::span<const double> expert_loads, cons
   return loads;
 }
 
-}  // namespace hmoe
+}  // namespace hmoe::detail

@@ -1,0 +1,67 @@
+// The arguments and results of a dispatcher's calls, as plain structs.
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <optional>
+#include <utility>
+
+#include <hmoe/core/routing.hpp>
+#include <hmoe/detail/values/any_view.hpp>
+#include <hmoe/detail/values/lease.hpp>
+#include <hmoe/dispatch/inbox.hpp>
+#include <hmoe/dispatch/plan.hpp>
+
+namespace hmoe::detail {
+
+template <class Id>
+concept expert_id =
+    std::signed_integral<Id> && (sizeof(Id) == sizeof(std::int32_t) || sizeof(Id) == sizeof(std::int64_t));
+
+struct plan_call {
+  any_view ids;
+  any_view weights;
+  const std::int32_t* live_tokens = nullptr;
+  std::uint32_t tag = 0;
+  std::int64_t part = 0;
+  std::int64_t parts = 0;  // 0 outside a pipeline
+};
+
+enum class row_operation : std::uint8_t {
+  dispatch,
+  dispatch_quantizing,
+  dispatch_quantized,
+  combine,
+  combine_backward,
+  dispatch_backward,
+  input_weights_backward,
+  expert_weights_backward,
+};
+
+/// A call that moves rows along a plan. Each operation reads only the views that it has.
+struct row_call {
+  row_operation what;
+  any_view tokens{};                // a row per token: read on the way out, and written on the way back
+  std::optional<any_view> rows{};   // a row per inbox row; on the way out, an inbox if there is none
+  std::optional<any_view> extra{};  // an addend, FP8 scales, or what the weights' gradient comes from
+  matrix_view<float> weights_gradient{};
+};
+
+/// What a call that has begun keeps alive, and what an outward one delivers.
+struct call_result {
+  hmoe::plan made;
+  lease buffer{};
+  lease source{};  // the inbox that the caller's rows lie in
+  std::int64_t width = 0;
+  std::int64_t row_bytes = 0;
+  std::uint64_t ticket = 0;  // of a split call
+
+  template <class T>
+  inbox<T> arrivals() && {
+    const matrix_view<T> rows{reinterpret_cast<T*>(buffer->rows), made.inbox_rows(), width,
+                              row_bytes / std::int64_t{sizeof(T)}};
+    return {std::move(made), std::move(buffer), rows};
+  }
+};
+
+}  // namespace hmoe::detail

@@ -1,0 +1,178 @@
+// Defines a dispatcher's calls.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <hmoe/detail/dispatch/call_builder.hpp>
+#include <hmoe/detail/dispatch/engine.hpp>
+
+namespace hmoe::detail {
+
+template <class Backend>
+dispatch_engine<Backend>::dispatch_engine(std::shared_ptr<Backend> backend,
+                                          std::unique_ptr<any_transport> world,
+                                          const dispatcher_options& options, element_type type)
+    : state_(std::make_unique<dispatch_state<Backend>>(std::move(backend), std::move(world), options, type)) {
+
+}
+
+template <class Backend>
+dispatch_engine<Backend>::~dispatch_engine() = default;
+
+template <class Backend>
+plan dispatch_engine<Backend>::plan(const plan_call& asked) {
+  return state_->make_plan([&] { return read_routing(*state_, asked); });
+}
+
+template <class Backend>
+void dispatch_engine<Backend>::refuse_plan(const std::string& cause) {
+  state_->make_plan([&]() -> plan_input { throw error(errc::invalid_argument, cause); });
+}
+
+template <class Backend>
+call_result dispatch_engine<Backend>::perform(const hmoe::plan& made, const row_call& asked) {
+  call_builder<Backend> built(*state_, made, asked);
+  state_->perform(built.job());
+  return built.take_result();
+}
+
+template <class Backend>
+call_result dispatch_engine<Backend>::begin(const hmoe::plan& made, const row_call& asked) {
+  call_builder<Backend> built(*state_, made, asked);
+  call_result begun = built.take_result();
+  begun.ticket = state_->submit(built.job());
+  return begun;
+}
+
+template <class Backend>
+void dispatch_engine<Backend>::wait(std::uint64_t ticket) {
+  state_->queue().wait(ticket);
+}
+
+template <class Backend>
+call_result dispatch_engine<Backend>::lease(const hmoe::plan& made, std::int64_t width,
+                                            std::int64_t element_bytes) {
+  const plan_storage& stored = state_->own(made);
+  check_width(state_->shape(), "the lease", width, element_bytes);
+  return {.made = made,
+          .buffer = state_->inboxes(stored).take(&stored),
+          .width = width,
+          .row_bytes = width * element_bytes};
+}
+
+template <class Backend>
+void dispatch_engine<Backend>::check_parts(std::span<const hmoe::plan> parts, const char* name,
+                                           const any_view& rows, std::int64_t width) {
+  require(!parts.empty(), "there are no parts; there must be at least 1.");
+  const std::int64_t free = state_->inboxes().free_count();
+  require(free >= inboxes_for_parts, "inboxes is ", options().inboxes, " and ", free,
+          " are free, but a pipeline needs ", inboxes_for_parts, ".");
+  std::int64_t tokens = 0;
+  for (const hmoe::plan& part : parts) tokens += state_->own(part).tokens;
+  check_view(state_->backend(), name, rows, tokens, width);
+  check_width(state_->shape(), name, width, rows.element_bytes);
+}
+
+template <class Backend>
+void dispatch_engine<Backend>::check_inbox_rows(const hmoe::plan& made, const char* name,
+                                                const any_view& rows, std::int64_t width) {
+  check_view(state_->backend(), name, rows, made.inbox_rows(), width);
+}
+
+template <class Backend>
+void dispatch_engine<Backend>::abort_call(const std::string& cause) {
+  state_->ranks().peers().abort_call(cause);
+}
+
+template <class Backend>
+const placement& dispatch_engine<Backend>::placement() const {
+  return state_->plans().current_placement();
+}
+
+template <class Backend>
+void dispatch_engine<Backend>::set_placement(const hmoe::placement& where) {
+  state_->set_placement(where);
+}
+
+template <class Backend>
+void dispatch_engine<Backend>::move_experts(const hmoe::placement& from, const any_view& from_rows,
+                                            const hmoe::placement& to, const any_view& to_rows, bool summed) {
+  const auto checked = [&](const char* name, const hmoe::placement& where, const any_view& rows) {
+    state_->check_placement("a placement", where);
+    check_view(state_->backend(), name, rows, std::ssize(where.experts_of(rank())), to_rows.columns);
+    state_->check_memory(name, rows.bytes());
+    return slot_rows{where, rows.bytes()};
+  };
+  const slot_rows targets = checked("to_rows", to, to_rows);
+  state_->move_experts(checked("from_rows", from, from_rows), targets,
+                       summed ? std::optional(to_rows.type) : std::nullopt);
+}
+
+template <class Backend>
+int dispatch_engine<Backend>::rank() const {
+  return state_->context().rank();
+}
+
+template <class Backend>
+int dispatch_engine<Backend>::size() const {
+  return state_->context().size();
+}
+
+template <class Backend>
+const topology& dispatch_engine<Backend>::nodes() const {
+  return state_->context().nodes();
+}
+
+template <class Backend>
+const dispatcher_options& dispatch_engine<Backend>::options() const {
+  return state_->shape().options;
+}
+
+template <class Backend>
+const algorithm_choice& dispatch_engine<Backend>::chosen_algorithm() const {
+  return state_->shape().choice;
+}
+
+template <class Backend>
+const std::string& dispatch_engine<Backend>::why_no_windows() const {
+  return state_->why_no_windows();
+}
+
+template <class Backend>
+std::optional<error> dispatch_engine<Backend>::status() {
+  state_->queue().join_host_work();
+  state_->context().check_usable();
+  return state_->plans().take_status();
+}
+
+template <class Backend>
+void dispatch_engine<Backend>::synchronize() {
+  state_->ranks().check_usable();
+  state_->ranks().wait_for_stream(state_->backend());
+  if (const std::optional<error> problem = status()) throw error(*problem);
+}
+
+template <class Backend>
+dispatch_counters dispatch_engine<Backend>::counters() {
+  rank_context<Backend>& ranks = state_->ranks();
+  Backend& on = ranks.backend();
+  dispatch_counters all{.rows_received = std::vector<std::int64_t>(size()), .peers = ranks.counters()};
+  if (Backend::asynchronous && ranks.peers().poisoned()) return all;
+  choice_tally tally;
+  ranks.wait_for_stream(on);
+  on.copy(&tally, state_->plans().state().tally, sizeof tally);
+  on.copy(all.rows_received.data(), state_->plans().state().rows_received,
+          size() * std::int64_t{sizeof(std::int64_t)});
+  on.synchronize();
+  all.choices = tally.choices;
+  all.dropped = tally.dropped;
+  return all;
+}
+
+}  // namespace hmoe::detail

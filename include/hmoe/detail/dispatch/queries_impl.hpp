@@ -1,0 +1,49 @@
+// Defines the queries about a dispatcher.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include <hmoe/detail/dispatch/queries.hpp>
+#include <hmoe/detail/dispatch/routing_simulation.hpp>
+#include <hmoe/detail/dispatch/workspace.hpp>
+
+namespace hmoe::detail {
+
+HMOE_DETAIL_INLINE memory_needs measure_memory(const dispatcher_options& options, element_type type,
+                                               topology nodes, int rank) {
+  if (nodes.ranks() == 0) nodes = options.exchange.topology;
+  if (nodes.ranks() == 0) nodes = topology::from_sizes({1});
+  require_in_range("rank", rank, 0, nodes.ranks() - 1);
+  check_options(options.exchange, nodes.ranks());
+  memory_needs needs;
+  for (const bool windows : {options.exchange.windows, false}) {
+    const dispatch_shape shape(options, type, nodes, rank, windows);
+    const inbox_shape& inbox = shape.inbox;
+    needs.inboxes = inbox_layout{inbox.rows, inbox.rows, inbox.row_bytes}.bytes(options.inboxes);
+    needs.initial_inboxes = starting_layout(inbox).bytes(options.inboxes);
+    needs.initial_workspace =
+        std::max(needs.initial_workspace, workspace(nullptr, starting_shape(shape)).bytes);
+    needs.workspace = std::max(needs.workspace, workspace(nullptr, shape).bytes);
+    needs.per_plan = std::max(needs.per_plan, plan_tables(nullptr, shape).bytes);
+  }
+  return needs;
+}
+
+HMOE_DETAIL_INLINE layer_traffic measure_traffic(const dispatcher_options& options, element_type type,
+                                                 std::span<const matrix_view<const std::int32_t>> ids_of_rank,
+                                                 const std::optional<placement>& table, bool fp8) {
+  const int ranks = options.exchange.topology.ranks();
+  require(ranks > 0 && std::ssize(ids_of_rank) == ranks, "there are ids for ", ids_of_rank.size(),
+          " ranks, but options.exchange.topology has ", ranks, ".");
+  const placement where = table ? *table : placement::even(options.experts, ranks);
+  require(where.experts() == options.experts && where.ranks() == ranks, "the placement has ", where.experts(),
+          " experts on ", where.ranks(), " ranks, but the options have ", options.experts, " on ", ranks,
+          ".");
+  return routing_simulation(options, type, ids_of_rank, where)
+      .traffic_for(fp8 ? fp8_row{options.hidden}.bytes() : options.hidden * size_of(type));
+}
+
+}  // namespace hmoe::detail

@@ -1,0 +1,43 @@
+/// @file
+/// The options of the two ways to make a placement from loads.
+#pragma once
+
+#include <cstdint>
+
+namespace hmoe {
+
+/// The options of `balanced_placement`.
+struct balance_options {
+  /// Slots on all ranks together, at least one per expert. 0 means exactly one per expert.
+  std::int64_t slots = 0;
+  /// The gate's groups: equal runs of consecutive experts. If they are a multiple of the nodes, each group
+  /// stays within one node, so that a token which picks few groups visits few nodes. (Uneven nodes must also
+  /// have room for whole groups.)
+  std::int64_t groups = 1;
+};
+
+/// The inputs of the cost model of `shadowed_placement`. The fields that start at 0 must be set, unless they
+/// say what 0 means.
+struct shadow_options {
+  /// The most experts to shadow: each takes one of the dispatcher's `spare_slots` on every rank that lacks
+  /// it.
+  std::int64_t max_shadows = 1;
+  /// Elements in a token's row.
+  std::int64_t hidden = 0;
+  /// One expert's weights, in elements: 3 x hidden x inner width for SwiGLU.
+  std::int64_t expert_parameters = 0;
+  /// Bytes in an element of a row.
+  std::int64_t element_bytes = 2;
+  /// Bytes in a parameter or its gradient. 0 means `element_bytes`.
+  std::int64_t parameter_bytes = 0;
+  /// An expert's forward work on one row. 0 means 2 x `expert_parameters`, as for matrix products.
+  double flops_per_row = 0;
+  /// A rank's rate on the experts' matrix products.
+  double flops_per_second = 0;
+  /// The bandwidth of a rank's link.
+  double bytes_per_second = 0;
+  /// Whether the step has a backward pass, and so sums the shadows' gradients.
+  bool training = true;
+};
+
+}  // namespace hmoe
