@@ -8,8 +8,9 @@
 #include <random>
 #include <vector>
 
+#include <hmoe/detail/routing/draws.hpp>
 #include <hmoe/host/routing.hpp>
-#ifdef __CUDACC__
+#if HMOE_TEST_CUDA
 #include <hmoe/cuda/routing.cuh>
 #endif
 

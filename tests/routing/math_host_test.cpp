@@ -1,3 +1,5 @@
+#include <hmoe/detail/routing/math.hpp>
+
 #include "routing/batch.hpp"
 
 namespace hmoe::test {

@@ -1,4 +1,7 @@
 // Rows are handed out with no check, so this shows that the hungriest bodies fit their arena.
+#include <hmoe/detail/host/token_portable.hpp>
+#include <hmoe/detail/routing/definitions.hpp>
+
 #include "routing/batch.hpp"
 
 namespace hmoe::test {
@@ -12,13 +15,18 @@ struct guarded_executor : detail::executor_handle<guarded_backend> {
   guarded_executor() : executor_handle(std::make_shared<guarded_backend>()) {}
 };
 
+std::int64_t tally_stripes(const guarded_backend& /*backend*/) { return 1; }
+
 template <class Body>
 void for_each_token(guarded_backend& /*backend*/, const detail::token_work& work, const Body& body) {
   constexpr int untouched = -12345;
   const std::int64_t size = work.arena_size();
   std::vector<float> floats(2 * size, untouched);
   indices integers(2 * size, untouched);
-  run_tokens_portable(work, {0, work.tokens, {floats.data(), integers.data()}, work.tallies.data}, body);
+  for (std::int64_t index = 0; index < work.tokens; ++index) {
+    detail::portable_token token(work, index, {floats.data(), integers.data()}, work.tallies.data);
+    body(token);
+  }
   EXPECT_EQ(std::count(floats.begin() + size, floats.end(), untouched), size);
   // The other tokens take a second row of integers for each top-k.
   EXPECT_EQ(std::count(integers.begin() + size / 2, integers.end(), untouched), size + size / 2);

@@ -81,7 +81,7 @@ TEST_F(SameBits, LossesAgreeWithPlainCpp) {
   expect_portable_bits(3, all_losses, 0);  // a NaN would hide the losses' bits
 }
 
-#if defined(_OPENMP) && !defined(__CUDACC__)
+#if defined(_OPENMP) && !HMOE_TEST_CUDA
 TEST_F(SameBits, ThreadsChangeNothing) {
   const sample data = sample::random(1500, 64, 4);
   const staged one(data);

@@ -33,7 +33,7 @@ class counting_memory : public std::pmr::memory_resource {
 };
 
 executor with_memory([[maybe_unused]] const executor& like, std::pmr::memory_resource* memory) {
-#ifdef __CUDACC__
+#if HMOE_TEST_CUDA
   return executor(like.stream(), memory);
 #else
   return executor({.memory = memory});
@@ -58,7 +58,7 @@ void check_ranks_route_alone(const executor& exec) {
 
 TEST_F(SharedExecutor, ThreadsRouteAtOnce) { check_ranks_route_alone(make_executor()); }
 
-#ifdef __CUDACC__
+#if HMOE_TEST_CUDA
 TEST_F(SharedExecutor, ThreadsRouteOnTheirOwnStreams) {
   const executor exec(cudaStreamPerThread);
   check_ranks_route_alone(exec);

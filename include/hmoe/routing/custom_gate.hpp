@@ -1,68 +1,80 @@
 /// @file
-/// Gates of the user's own, which `route` runs on either executor.
+/// Gates of the user's own, which `route` runs on either executor. For a GPU, nvcc must compile the call.
 #pragma once
 
 #include <cstdint>
 #include <type_traits>
 
-#include <hmoe/detail/routing/parts.hpp>
+#include <hmoe/detail/routing/call.hpp>
 
 namespace hmoe {
-namespace detail {
 
-/// What both passes may ask about a token.
-template <class Call>
-class token_facts {
+/// One real token in `route`. It is valid only during the gate's `choose`, and checks no argument.
+class gate_token {
  public:
-  HMOE_HOST_DEVICE token_facts(const Call& call, std::int64_t index) : call_(call), index_(index) {}
+  /// @private
+  HMOE_HOST_DEVICE gate_token(const detail::gate_call& call, std::int64_t index)
+      : call_(call), index_(index) {}
 
   /// The token's row on this rank.
   HMOE_HOST_DEVICE std::int64_t index() const { return index_; }
+  /// The number of experts, which is that of the logits' columns.
   HMOE_HOST_DEVICE std::int32_t experts() const { return call_.experts; }
+  /// The number of choices, which is that of the routing's columns.
   HMOE_HOST_DEVICE std::int32_t k() const { return call_.k(); }
+  /// The token's logit for an expert below `experts()`.
   HMOE_HOST_DEVICE float logit(std::int32_t expert) const { return call_.logits.read(index_, expert); }
+  /// The call's `route_options::training`.
   HMOE_HOST_DEVICE bool training() const { return call_.options.training; }
-  /// Strictly between 0 and 1, and a function of seed, step, global token and `draw` alone.
+  /// A random number strictly between 0 and 1, and a function of seed, step, global token and `draw` alone.
   HMOE_HOST_DEVICE float uniform(std::int32_t draw) const { return call_.draws(index_).uniform(draw); }
 
- protected:
-  HMOE_HOST_DEVICE const Call& call() const { return call_; }
+  /// Sets a choice below `k()`. Those left unset are `no_expert`, with weight 0.
+  HMOE_HOST_DEVICE void set_choice(std::int32_t choice, std::int32_t expert, float weight) const {
+    call_.write(index_, choice, expert, weight);
+  }
 
  private:
-  const Call& call_;
+  const detail::gate_call& call_;
   std::int64_t index_;
 };
 
-}  // namespace detail
-
-/// One real token in `route`. It also has `index`, `experts`, `k`, `logit`, `training` and `uniform`.
-class gate_token : public detail::token_facts<detail::gate_call> {
+/// One real token in `route_backward`. It is valid only during the gate's `backward`, and checks no argument.
+class gradient_token {
  public:
-  using token_facts::token_facts;
+  /// @private
+  HMOE_HOST_DEVICE gradient_token(const detail::gradient_call& call, std::int64_t index)
+      : call_(call), index_(index) {}
 
-  /// Sets one of the k choices. Those left unset are `no_expert`.
-  HMOE_HOST_DEVICE void set_choice(std::int32_t choice, std::int32_t expert, float weight) const {
-    call().write(index(), choice, expert, weight);
-  }
-};
+  /// The token's row on this rank.
+  HMOE_HOST_DEVICE std::int64_t index() const { return index_; }
+  /// The number of experts, which is that of the logits' columns.
+  HMOE_HOST_DEVICE std::int32_t experts() const { return call_.experts; }
+  /// The number of choices, which is that of the routing's columns.
+  HMOE_HOST_DEVICE std::int32_t k() const { return call_.k(); }
+  /// The token's logit for an expert below `experts()`.
+  HMOE_HOST_DEVICE float logit(std::int32_t expert) const { return call_.logits.read(index_, expert); }
+  /// The call's `route_options::training`.
+  HMOE_HOST_DEVICE bool training() const { return call_.options.training; }
+  /// The number that `gate_token::uniform` gave for this `draw`, given the same options.
+  HMOE_HOST_DEVICE float uniform(std::int32_t draw) const { return call_.draws(index_).uniform(draw); }
 
-/// One real token in `route_backward`, with the same facts as `gate_token`.
-class gradient_token : public detail::token_facts<detail::gradient_call> {
- public:
-  using token_facts::token_facts;
-
-  /// `no_expert` if the choice was unset or dropped.
+  /// The expert of a choice below `k()`; `no_expert` if the choice was unset or dropped.
   HMOE_HOST_DEVICE std::int32_t expert(std::int32_t choice) const {
-    return call().choices.ids(index(), choice);
+    return call_.choices.ids(index_, choice);
   }
+  /// The gradient of the weight of a choice below `k()`.
   HMOE_HOST_DEVICE float weights_gradient(std::int32_t choice) const {
-    return call().weights_gradient(index(), choice);
+    return call_.weights_gradient(index_, choice);
   }
-  /// The logits' gradient starts at 0.
+  /// Adds to the gradient of the logit for an expert below `experts()`. That gradient starts at 0.
   HMOE_HOST_DEVICE void add_logit_gradient(std::int32_t to_expert, float amount) const {
-    const detail::any_matrix& gradient = call().logits_gradient;
-    gradient.write(index(), to_expert, gradient.read(index(), to_expert) + amount);
+    call_.logits_gradient.write(index_, to_expert, call_.logits_gradient.read(index_, to_expert) + amount);
   }
+
+ private:
+  const detail::gradient_call& call_;
+  std::int64_t index_;
 };
 
 /// A trivially copyable struct with `HMOE_HOST_DEVICE void choose(const gate_token&) const`, and for
@@ -72,47 +84,4 @@ template <class Gate>
 concept custom_gate = std::is_trivially_copyable_v<Gate> &&
                       requires(const Gate& gate, const gate_token& token) { gate.choose(token); };
 
-namespace detail {
-
-template <class Gate>
-struct choose_custom {
-  Gate gate;
-  gate_call call;
-
-  HMOE_HOST_DEVICE void operator()(std::int64_t token) const {
-    for (std::int32_t j = 0; j < call.k(); ++j) call.write(token, j, no_expert, 0.0F);
-    if (!call.is_real(token)) return;
-    gate.choose(gate_token(call, token));
-    if (!call.has_nan_logit(token)) return;
-    for (std::int32_t j = 0; j < call.k(); ++j) {
-      if (call.choices.ids(token, j) != no_expert) call.choices.weights(token, j) = float_nan;
-    }
-  }
-};
-
-template <class Gate>
-struct differentiate_custom {
-  Gate gate;
-  gradient_call call;
-
-  HMOE_HOST_DEVICE void operator()(std::int64_t token) const {
-    if (!call.is_real(token)) return;
-    gate.backward(gradient_token(call, token));
-    if (!call.has_nan_logit(token)) return;
-    for (std::int32_t e = 0; e < call.experts; ++e) call.logits_gradient.write(token, e, float_nan);
-  }
-};
-
-template <class Scope, custom_gate Gate>
-void route_gate(Scope& scope, const Gate& gate, const gate_call& call) {
-  run(backend_in(scope), each(call.tokens(), choose_custom<Gate>{gate, call}));
-}
-
-template <class Backend, custom_gate Gate>
-void differentiate_gate(Backend& backend, const Gate& gate, const gradient_call& call) {
-  differentiate_constant(backend, call);
-  run(backend, each(call.tokens(), differentiate_custom<Gate>{gate, call}));
-}
-
-}  // namespace detail
 }  // namespace hmoe

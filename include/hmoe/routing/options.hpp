@@ -8,6 +8,7 @@
 
 namespace hmoe {
 
+/// How a token's logits become its experts' scores.
 enum class score_function : std::uint8_t {
   softmax,           ///< Over all of a token's logits.
   sigmoid,           ///< Of each logit.
@@ -20,12 +21,12 @@ struct route_options {
   vector_view<const std::int32_t> mask{};
   /// Gates draw random numbers only in training. A draw depends on seed, step and global token alone.
   bool training = false;
-  std::uint64_t seed = 0;  ///< Give each layer its own.
-  std::uint64_t step = 0;
+  std::uint64_t seed = 0;  ///< Of the random draws. Give each layer its own.
+  std::uint64_t step = 0;  ///< The training step, so that each step draws other numbers.
   /// Optional, in the executor's memory: added to `step` when the work runs, so that a replayed CUDA graph
   /// draws afresh.
   const std::int64_t* step_offset = nullptr;
-  std::int64_t first_token = 0;  ///< The global index of this rank's first token.
+  std::int64_t first_token = 0;  ///< The global index of this rank's first token; not negative.
 };
 
 }  // namespace hmoe

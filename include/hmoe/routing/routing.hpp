@@ -3,6 +3,7 @@
 #pragma once
 
 #include <hmoe/routing/capacity.hpp>
+#include <hmoe/routing/compute_loss.hpp>
 #include <hmoe/routing/counts.hpp>
 #include <hmoe/routing/custom_gate.hpp>
 #include <hmoe/routing/gates/balanced.hpp>
@@ -12,7 +13,6 @@
 #include <hmoe/routing/gates/hash.hpp>
 #include <hmoe/routing/gates/k_top_1.hpp>
 #include <hmoe/routing/gates/noisy_top_k.hpp>
-#include <hmoe/routing/gates/noisy_top_k_loss.hpp>
 #include <hmoe/routing/gates/sam.hpp>
 #include <hmoe/routing/gates/swipe.hpp>
 #include <hmoe/routing/gates/switch_top_1.hpp>

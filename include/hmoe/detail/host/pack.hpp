@@ -1,10 +1,10 @@
-// Eight lanes in an AVX2 register, with the operations of routing/detail/lanes.hpp.
+// Eight lanes in an AVX2 register, with the operations of detail/routing/lanes.hpp.
 #pragma once
 
 #include <cstdint>
 #include <type_traits>
 
-#include <hmoe/detail/host/backend.hpp>
+#include <hmoe/detail/host/avx2.hpp>
 #include <hmoe/detail/routing/lanes.hpp>
 
 #ifdef HMOE_DETAIL_AVX2

@@ -1,4 +1,4 @@
-// The token of routing/detail/token.hpp in AVX2. Lanes past a row's end hold anything, and are masked where
+// The token of detail/routing/token.hpp in AVX2. Lanes past a row's end hold anything, and are masked where
 // lanes meet.
 #pragma once
 

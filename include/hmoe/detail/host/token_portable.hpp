@@ -1,4 +1,4 @@
-// The token of routing/detail/token.hpp in plain C++.
+// The token of detail/routing/token.hpp in plain C++.
 #pragma once
 
 #include <algorithm>

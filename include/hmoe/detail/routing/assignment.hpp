@@ -21,7 +21,7 @@ inline constexpr std::int64_t most_assigned_experts = 4096;
 
 /// Starts from a sample's mean score, under which equal tokens tie everywhere, with a step to suit its
 /// spread.
-struct open_prices {
+struct initial_prices {
   assignment state;
 
   HMOE_HOST_DEVICE void operator()(std::int64_t e) const {
@@ -43,7 +43,7 @@ struct open_prices {
   }
 };
 
-struct take_best_offer {
+struct choose_at_prices {
   assignment state;
 
   HMOE_HOST_DEVICE void operator()(std::int64_t token) const {
@@ -85,7 +85,7 @@ struct repricing {
   std::int32_t reassigned;
 };
 
-struct judge_prices {
+struct decide_repricing {
   assignment state;
   repricing* work;
 
@@ -129,19 +129,19 @@ struct empty_expert {
 template <class Backend>
 void reprice_by_sample(Backend& backend, const assignment& state, std::int64_t most_tokens) {
   const std::int64_t most_sampled = most_tokens / sample_run;
-  if (most_sampled < state.experts) return;  // `judge_prices` would decline
+  if (most_sampled < state.experts) return;  // `decide_repricing` would decline
   scratch_frame frame(backend.scratch());
   repricing* const work = frame.take<repricing>(1).data;
   std::int64_t* const scores = frame.take<std::int64_t>(most_sampled * state.experts).data;
   const assignment sample{scores, &work->sampled, state.experts, state.expert_of, state.nodes};
   const assignment all{state.scores, &work->reassigned, state.experts, state.expert_of, state.nodes};
-  run(backend, each(1, judge_prices{state, work}));
+  run(backend, each(1, decide_repricing{state, work}));
   run(backend, each(most_sampled, copy_sample{state, work, scores}));
   run(backend, each(state.experts, empty_expert{sample}));
-  run(backend, each(most_sampled, take_best_offer{sample}));
+  run(backend, each(most_sampled, choose_at_prices{sample}));
   finish_exactly(backend, sample, most_sampled);
   run(backend, each(state.experts, empty_expert{all}));
-  run(backend, each(most_tokens, take_best_offer{all}));
+  run(backend, each(most_tokens, choose_at_prices{all}));
 }
 
 /// Gives each token's expert. `scores` has room for `most_tokens` rows, of which `*tokens` are used.
@@ -152,10 +152,10 @@ const std::int32_t* assign_evenly(Backend& backend, scratch_frame& frame, const 
   constexpr int price_rounds = 16;  // by then a round costs more than the chains it saves
   const assignment state{scores, tokens, experts, frame.take<std::int32_t>(most_tokens).data,
                          frame.take<assignment_node>(experts + 1).data};
-  run(backend, each(experts, open_prices{state}));
+  run(backend, each(experts, initial_prices{state}));
   for (int round = 0; round <= price_rounds; ++round) {
     if (round > 0) run(backend, each(experts, adjust_price{state}));
-    run(backend, each(most_tokens, take_best_offer{state}));
+    run(backend, each(most_tokens, choose_at_prices{state}));
   }
   reprice_by_sample(backend, state, most_tokens);
   finish_exactly(backend, state, most_tokens);

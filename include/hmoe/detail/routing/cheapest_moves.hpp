@@ -22,7 +22,7 @@ class cheapest_moves {
   /// `scores` is `[most tokens, experts]`.
   cheapest_moves(scratch_frame& frame, matrix_view<const std::int64_t> scores)
       : scores_(scores),
-        rosters_(frame.take<roster>(scores.columns).data),
+        parts_(frame.take<expert_part>(scores.columns).data),
         slot_of_(frame.take<std::int32_t>(scores.rows).data),
         tokens_(frame.take<std::int32_t>(most_leaves() * leaf_slots).data),
         free_slots_(frame.take<std::int32_t>(most_leaves() * leaf_slots).data),
@@ -40,27 +40,28 @@ class cheapest_moves {
                               const Room& room) const {
     std::int64_t leaves = 0;
     for (std::int32_t e = 0; team.member() == 0 && e < experts(); ++e) {
-      rosters_[e] = {leaves * leaf_slots, 2 * leaves - e, ceil_div(room(e), leaf_slots), 0};
-      leaves += rosters_[e].leaves;
+      parts_[e] = {leaves * leaf_slots, 2 * leaves - e, ceil_div(room(e), leaf_slots), 0};
+      leaves += parts_[e].leaves;
     }
     team.sync();
     for (std::int32_t e = 0; e < experts(); ++e) {
-      for (std::int64_t slot = team.member(); slot < rosters_[e].leaves * leaf_slots; slot += team.size()) {
-        tokens_[rosters_[e].first_slot + slot] = no_token;
-        free_slots_[rosters_[e].first_slot + slot] = static_cast<std::int32_t>(slot);
+      for (std::int64_t slot = team.member(); slot < parts_[e].leaves * leaf_slots; slot += team.size()) {
+        tokens_[parts_[e].first_slot + slot] = no_token;
+        free_slots_[parts_[e].first_slot + slot] = static_cast<std::int32_t>(slot);
       }
     }
     team.sync();
     for (std::int64_t token = team.member(); token < tokens; token += team.size()) {
-      roster& own = rosters_[expert_of[token]];
+      expert_part& own = parts_[expert_of[token]];
       slot_of_[token] = team.claim(&own.tokens);
       tokens_[own.first_slot + slot_of_[token]] = static_cast<std::int32_t>(token);
     }
     team.sync();
     for (std::int32_t from = 0; from < experts(); ++from) {
-      if (rosters_[from].tokens == 0) continue;
-      for (std::int64_t match = 2 * rosters_[from].leaves - 1; match > 0; --match) {
-        for (std::int32_t to = team.member(); to < experts(); to += team.size()) play(from, match, to);
+      if (parts_[from].tokens == 0) continue;
+      for (std::int64_t match = 2 * parts_[from].leaves - 1; match > 0; --match) {
+        for (std::int32_t to = team.member(); to < experts(); to += team.size())
+          decide_match(from, match, to);
       }
     }
     team.sync();
@@ -78,24 +79,24 @@ class cheapest_moves {
   /// Makes the cheapest move from one expert to another, and gives the token. It ends with a barrier.
   template <class Team>
   HMOE_HOST_DEVICE std::int32_t move(Team team, std::int32_t from, std::int32_t to) const {
-    roster& giver = rosters_[from];
-    roster& taker = rosters_[to];
+    expert_part& source = parts_[from];
+    expert_part& destination = parts_[to];
     const std::int32_t moved = token(from, to);
     const std::int32_t old_slot = slot_of_[moved];
-    const std::int32_t new_slot = free_slots_[taker.first_slot + taker.tokens];
+    const std::int32_t new_slot = free_slots_[destination.first_slot + destination.tokens];
     team.sync();
     if (team.member() == 0) {
-      tokens_[giver.first_slot + old_slot] = no_token;
-      free_slots_[giver.first_slot + --giver.tokens] = old_slot;
-      tokens_[taker.first_slot + new_slot] = moved;
-      ++taker.tokens;
+      tokens_[source.first_slot + old_slot] = no_token;
+      free_slots_[source.first_slot + --source.tokens] = old_slot;
+      tokens_[destination.first_slot + new_slot] = moved;
+      ++destination.tokens;
       slot_of_[moved] = new_slot;
     }
     team.sync();
     for (std::int32_t e = team.member(); e < experts(); e += team.size()) {
-      std::int64_t match = giver.leaves + old_slot / leaf_slots;
-      for (; match > 0 && winner(from, match, e) == moved; match /= 2) play(from, match, e);
-      match = taker.leaves + new_slot / leaf_slots;
+      std::int64_t match = source.leaves + old_slot / leaf_slots;
+      for (; match > 0 && winner(from, match, e) == moved; match /= 2) decide_match(from, match, e);
+      match = destination.leaves + new_slot / leaf_slots;
       for (; match > 0 && cheaper(moved, winner(to, match, e), to, e) == moved; match /= 2)
         winner(to, match, e) = moved;
     }
@@ -109,7 +110,7 @@ class cheapest_moves {
 
   /// An expert's part of the arrays. Match 1 is the final, matches 2m and 2m + 1 feed match m, and the last
   /// `leaves` are among slots.
-  struct roster {
+  struct expert_part {
     std::int64_t first_slot;
     std::int64_t first_match;
     std::int64_t leaves;
@@ -120,7 +121,7 @@ class cheapest_moves {
   std::int64_t most_leaves() const { return 2 * scores_.rows / leaf_slots + scores_.columns; }
 
   HMOE_HOST_DEVICE std::int32_t& winner(std::int32_t from, std::int64_t match, std::int32_t to) const {
-    return winners_(rosters_[from].first_match + match - 1, to);
+    return winners_(parts_[from].first_match + match - 1, to);
   }
 
   /// Ties go to different tokens for different destinations, so that one token's leaving undoes few matches.
@@ -131,20 +132,20 @@ class cheapest_moves {
     return (gap != 0 ? gap < 0 : mix(to, a) < mix(to, b)) ? a : b;
   }
 
-  HMOE_HOST_DEVICE void play(std::int32_t from, std::int64_t match, std::int32_t to) const {
-    const roster& own = rosters_[from];
+  HMOE_HOST_DEVICE void decide_match(std::int32_t from, std::int64_t match, std::int32_t to) const {
+    const expert_part& own = parts_[from];
     std::int32_t best = no_token;
     if (match < own.leaves) {
       best = cheaper(winner(from, 2 * match, to), winner(from, 2 * match + 1, to), from, to);
     } else {
-      const std::int32_t* const players = tokens_ + own.first_slot + (match - own.leaves) * leaf_slots;
-      for (int i = 0; i < leaf_slots; ++i) best = cheaper(players[i], best, from, to);
+      const std::int32_t* const candidates = tokens_ + own.first_slot + (match - own.leaves) * leaf_slots;
+      for (int i = 0; i < leaf_slots; ++i) best = cheaper(candidates[i], best, from, to);
     }
     winner(from, match, to) = best;
   }
 
   matrix_view<const std::int64_t> scores_;
-  roster* rosters_;
+  expert_part* parts_;
   std::int32_t* slot_of_;
   std::int32_t* tokens_;
   std::int32_t* free_slots_;

@@ -5,8 +5,7 @@
 #include <charconv>
 #include <cstdint>
 
-#include <hmoe/detail/routing/admission.hpp>
-#include <hmoe/detail/routing/call.hpp>
+#include <hmoe/detail/routing/checks.hpp>
 
 namespace hmoe::detail {
 
@@ -54,44 +53,6 @@ inline decimal checked_decimal(const char* name, double value, double most = lim
   const decimal written = shortest_decimal(value);
   const auto narrow = static_cast<float>(value);
   return written.digits >= thirteen_digits && narrow == value ? shortest_decimal(narrow) : written;
-}
-
-/// `max(minimum, ceil(items * factor / experts))`.
-struct capacity_formula {
-  decimal factor;
-  std::int64_t minimum;
-  std::int64_t experts;
-
-  HMOE_HOST_DEVICE std::int64_t operator()(std::int64_t items) const {
-    return larger(minimum, factor.share_of(items, experts, true));
-  }
-};
-
-struct store_capacity {
-  capacity_formula formula;
-  std::int64_t* items;
-  HMOE_HOST_DEVICE void operator()(std::int64_t /*only*/) const { *items = formula(*items); }
-};
-
-/// The formula's value for the items of all ranks. They must agree on the formula and on `other_options`, a
-/// fingerprint; `names` says what those are.
-template <class Scope>
-quota shared_quota([[maybe_unused]] Scope& scope, [[maybe_unused]] scratch_frame& frame,
-                   const capacity_formula& formula, std::int64_t own_items,
-                   [[maybe_unused]] const char* names, [[maybe_unused]] std::int64_t other_options = 0) {
-  if constexpr (is_collective<Scope>) {
-    const auto items = frame.take<std::int64_t>(2);
-    run(backend_in(scope), each(1, fill_with<std::int64_t>{items.data, own_items}));
-    const exchange_check check =
-        sum_with_same_options(scope, items,
-                              fingerprint_of(formula.factor.digits, formula.factor.places, formula.minimum,
-                                             formula.experts, other_options),
-                              names);
-    run(backend_in(scope), each(1, store_capacity{formula, items.data}));
-    return {.stored = items.data, .check = check};
-  } else {
-    return {.value = formula(own_items)};
-  }
 }
 
 }  // namespace hmoe::detail

@@ -47,10 +47,11 @@ struct even_out {
       return std::int64_t{larger(state.nodes[e].tokens, *state.tokens / state.experts)} + 1;
     });
     if (team.member() == 0) {
-      std::int64_t dearest = INT64_MIN;
-      for (std::int32_t e = 0; e < state.experts; ++e) dearest = larger(dearest, state.nodes[e].price);
+      std::int64_t highest_price = INT64_MIN;
+      for (std::int32_t e = 0; e < state.experts; ++e)
+        highest_price = larger(highest_price, state.nodes[e].price);
       state.nodes[state.experts] = {};
-      state.nodes[state.experts].price = dearest;
+      state.nodes[state.experts].price = highest_price;
     }
     team.sync();
     for (std::int32_t source = 0; source < state.experts; ++source) {
@@ -120,18 +121,18 @@ struct even_out {
       team.sync();
     }
     if (team.member() == 0) {
-      assignment_node& giver = state.nodes[from];
-      assignment_node& taker = state.nodes[to];
-      if (to == state.experts) giver.has_extra = true;
-      if (from == state.experts) taker.has_extra = false;
-      if (to != state.experts) --giver.tokens;
-      if (from != state.experts) ++taker.tokens;
+      assignment_node& from_node = state.nodes[from];
+      assignment_node& to_node = state.nodes[to];
+      if (to == state.experts) from_node.has_extra = true;
+      if (from == state.experts) to_node.has_extra = false;
+      if (to != state.experts) --from_node.tokens;
+      if (from != state.experts) ++to_node.tokens;
     }
     team.sync();
   }
 };
 
-/// Evens the shares, given every token at its best offer and each expert's count.
+/// Evens the shares, given every token at its best expert for the prices and each expert's count.
 template <class Backend>
 void finish_exactly(Backend& backend, const assignment& state, std::int64_t most_tokens) {
   scratch_frame frame(backend.scratch());

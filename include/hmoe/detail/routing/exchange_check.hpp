@@ -6,9 +6,9 @@
 
 #include <cstdint>
 
+#include <hmoe/detail/routing/rank_sums.hpp>
 #include <hmoe/detail/values/integer_math.hpp>
 #include <hmoe/detail/values/require.hpp>
-#include <hmoe/routing/scope.hpp>
 
 namespace hmoe::detail {
 
@@ -35,23 +35,18 @@ struct exchange_check {
 
 /// Sums all but the last of `values` over the ranks, and uses the last for the check. On the host, every rank
 /// throws if the options differ.
-template <class Scope>
-exchange_check sum_with_same_options([[maybe_unused]] Scope& scope,
-                                     [[maybe_unused]] vector_view<std::int64_t> values,
-                                     [[maybe_unused]] std::int64_t fingerprint,
-                                     [[maybe_unused]] const char* options) {
-  if constexpr (is_collective<Scope>) {
-    auto& backend = backend_in(scope);
-    std::int64_t* const last = values.data + values.size - 1;
-    run(backend, each(1, fill_with<std::int64_t>{last, fingerprint}));
-    sum_over_ranks(scope, values);
-    const exchange_check check{last, fingerprint * scope.size()};
-    if (backend.host_can_read && check.failed())
-      fail(errc::disagreement, "ranks disagree on ", options, "; give every rank the same.");
-    return check;
-  } else {
-    return {};
-  }
+template <class Backend>
+exchange_check sum_with_same_options(const any_scope<Backend>& scope, vector_view<std::int64_t> values,
+                                     std::int64_t fingerprint, const char* options) {
+  if (!scope.is_collective()) return {};
+  Backend& backend = scope.backend();
+  std::int64_t* const last = values.data + values.size - 1;
+  run(backend, each(1, fill_with<std::int64_t>{last, fingerprint}));
+  sum_over_ranks(scope, values);
+  const exchange_check check{last, fingerprint * scope.size()};
+  if (backend.host_can_read && check.failed())
+    fail(errc::disagreement, "ranks disagree on ", options, "; give every rank the same.");
+  return check;
 }
 
 }  // namespace hmoe::detail

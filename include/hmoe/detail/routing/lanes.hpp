@@ -19,7 +19,7 @@ inline constexpr float float_infinity = std::numeric_limits<float>::infinity();
 inline constexpr float float_nan = std::numeric_limits<float>::quiet_NaN();
 inline constexpr float float_lowest = std::numeric_limits<float>::lowest();
 
-// The operations on one lane. host/pack.hpp overloads them for eight.
+// The operations on one lane. detail/host/pack.hpp overloads them for eight.
 HMOE_DETAIL_LANES float fused(float a, float b, float c) {
 #ifdef __CUDA_ARCH__
   return __fmaf_rn(a, b, c);

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include <hmoe/detail/routing/exchange_check.hpp>
-#include <hmoe/detail/routing/parts.hpp>
+#include <hmoe/detail/routing/gate_parts.hpp>
 
 namespace hmoe::detail {
 
@@ -85,10 +85,10 @@ struct tally_tokens {
 
 /// Calls `rule.tally(token, call)`, which adds to `counters` counters, on real tokens. After those come the
 /// counts of real and NaN tokens, and `rule.fingerprint(call)`, of the options that ranks must agree on.
-template <class Scope, class Rule>
-loss_totals tally_with(Scope& scope, scratch_frame& frame, const Rule& rule, const gate_call& call,
-                       std::int64_t counters, std::int64_t longest_short_row = 0) {
-  auto& backend = backend_in(scope);
+template <class Backend, class Rule>
+loss_totals tally_with(const any_scope<Backend>& scope, scratch_frame& frame, const Rule& rule,
+                       const gate_call& call, std::int64_t counters, std::int64_t longest_short_row = 0) {
+  Backend& backend = scope.backend();
   token_work work = call.work(longest_short_row);
   work.tallies = frame.take_matrix<std::int64_t>(tally_stripes(backend), counters + 3);
   clear(backend, vector_view{work.tallies.data, work.tallies.rows * work.tallies.columns});
@@ -109,11 +109,6 @@ struct write_exact_total {
   HMOE_HOST_DEVICE void operator()(std::int64_t /*only*/) const {
     *loss = totals.result(exact_total(totals.counters) / (mean ? totals.tokens() : 1));
   }
-};
-
-struct loss_gradient_call : gate_call {
-  float coefficient;
-  any_matrix logits_gradient;
 };
 
 template <class Token, class Row>
@@ -137,10 +132,10 @@ struct add_loss_gradient {
 };
 
 /// Adds `coefficient * rule.loss_gradient(token, call)` to each real token's logit gradient.
-template <class Scope, class Rule>
-void add_gradient_with(Scope& scope, const Rule& rule, const loss_gradient_call& call,
+template <class Backend, class Rule>
+void add_gradient_with(const any_scope<Backend>& scope, const Rule& rule, const loss_gradient_call& call,
                        std::int64_t longest_short_row = 0) {
-  for_each_token(backend_in(scope), call.work(longest_short_row), add_loss_gradient<Rule>{rule, call});
+  for_each_token(scope.backend(), call.work(longest_short_row), add_loss_gradient<Rule>{rule, call});
 }
 
 }  // namespace hmoe::detail

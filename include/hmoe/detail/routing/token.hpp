@@ -27,7 +27,7 @@
 
 #include <hmoe/core/view.hpp>
 #include <hmoe/detail/routing/lanes.hpp>
-#include <hmoe/detail/values/element_type.hpp>
+#include <hmoe/detail/values/any_view.hpp>
 
 namespace hmoe::detail {
 
@@ -43,6 +43,10 @@ struct any_matrix {
   void* data = nullptr;
   std::int64_t stride = 0;
   element_type type = element_type::f32;
+
+  static any_matrix of(const any_view& view) {
+    return {const_cast<void*>(view.data), view.stride, view.type};
+  }
 
   template <class T>
   HMOE_HOST_DEVICE T* row(std::int64_t index) const {
@@ -63,11 +67,6 @@ struct any_matrix {
     }
   }
 };
-
-template <element T>
-any_matrix erase_type(matrix_view<T> view) {
-  return {const_cast<std::remove_const_t<T>*>(view.data), view.stride, type_of<T>};
-}
 
 struct token_work {
   std::int64_t tokens = 0;

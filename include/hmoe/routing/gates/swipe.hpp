@@ -2,13 +2,7 @@
 /// FastMoE's SWIPE gate, which balances ranks without dropping.
 #pragma once
 
-#include <cstdint>
-
-#include <hmoe/routing/counts.hpp>
-#include <hmoe/routing/gates/top_k.hpp>
-
-namespace hmoe {
-namespace gates {
+namespace hmoe::gates {
 
 /// Each rank receives exactly k rows for every real token of its own. In round j, ranks admit j-th choices in
 /// global token order up to that budget; the rest fill the ranks with room, in rank order, at their local
@@ -16,106 +10,4 @@ namespace gates {
 /// Experts are placed as by `placement::even`, and every rank needs one.
 struct swipe {};
 
-}  // namespace gates
-
-namespace detail {
-
-/// The inverse of `run_start`, for at least one item per run.
-HMOE_HOST_DEVICE inline std::int32_t run_holding(std::int32_t total, std::int32_t parts, std::int32_t item) {
-  const std::int32_t shorter = total / parts;
-  return larger(item / (shorter + 1), (item - total % parts) / shorter);
-}
-
-/// A choice's round and destination, as one key.
-struct swipe_request {
-  listed_ids<std::int32_t> list;
-  std::int32_t ranks;
-
-  HMOE_HOST_DEVICE std::int32_t operator()(std::int64_t i) const {
-    const std::int32_t expert = list(i);
-    return expert < 0 ? -1 : list.choice_of(i) * ranks + run_holding(list.experts, ranks, expert);
-  }
-};
-
-/// What a destination does in one round.
-struct swipe_verdict {
-  std::int64_t granted;  ///< To this rank. If negative, that many of earlier ranks' rows were rejected.
-  std::int64_t room;     ///< Left after all requests.
-};
-
-struct judge_requests {
-  matrix_view<std::int32_t> requests;  ///< `[source, round * ranks + destination]`
-  int rank;
-  swipe_verdict* verdicts;
-
-  HMOE_HOST_DEVICE void operator()(std::int64_t key) const {
-    std::int64_t budget = 0;  // the destination's own first choices, one per real token
-    for (std::int64_t to = 0; to < requests.rows; ++to) budget += requests(key % requests.rows, to);
-    verdicts[key] = {budget - column_sum(requests, key, rank),
-                     larger<std::int64_t>(budget - column_sum(requests, key, requests.rows), 0)};
-  }
-};
-
-struct round_if_rejected {
-  swipe_request request;
-  const std::int32_t* ordinals;
-  const swipe_verdict* verdicts;
-
-  HMOE_HOST_DEVICE std::int32_t operator()(std::int64_t i) const {
-    const std::int32_t key = request(i);
-    return key >= 0 && ordinals[i] >= verdicts[key].granted ? request.list.choice_of(i) : -1;
-  }
-};
-
-struct reroute_rejected {
-  round_if_rejected rejected;
-  const std::int32_t* ordinals;
-  matrix_view<std::int32_t> ids;
-
-  HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
-    const std::int32_t round = rejected(i);
-    if (round < 0) return;
-    const auto& [list, ranks] = rejected.request;
-    const swipe_verdict* const verdicts = rejected.verdicts + round * ranks;
-    std::int64_t place = ordinals[i];
-    for (int to = 0; to < ranks; ++to) place -= smaller<std::int64_t>(verdicts[to].granted, 0);
-    int owner = 0;
-    for (; owner + 1 < ranks && place >= verdicts[owner].room; ++owner) place -= verdicts[owner].room;
-    const std::int64_t first = run_start(list.experts, ranks, owner);
-    ids(list.token_of(i), round) =
-        static_cast<std::int32_t>(first + round % (run_start(list.experts, ranks, owner + 1) - first));
-  }
-};
-
-template <class Scope>
-void route_gate(Scope& scope, const gates::swipe& /*gate*/, const gate_call& call) {
-  auto& backend = backend_in(scope);
-  const int ranks = ranks_in(scope);
-  require(call.experts >= ranks, "the SWIPE gate needs an expert on each of the ", ranks,
-          " ranks, but there are only ", call.experts, ".");
-  route_gate(scope, gates::top_k{.score = score_function::softmax_of_top_k}, call);
-  if (ranks == 1) return;
-
-  scratch_frame frame(backend.scratch());
-  const swipe_request request{list_choices(call.choices, call.experts), ranks};
-  const std::int64_t choices = request.list.size();
-  const auto counts = frame.take<std::int32_t>(call.k() * ranks);
-  std::int32_t* const requested = frame.take<std::int32_t>(choices).data;
-  std::int32_t* const rerouted = frame.take<std::int32_t>(choices).data;
-  swipe_verdict* const verdicts = frame.take<swipe_verdict>(counts.size).data;
-  run(backend, rank_keys(choices, call.k() * ranks, request, requested, counts.data));
-  const matrix_view<std::int32_t> requests = gather_ranks(scope, frame, counts);
-  run(backend, each(counts.size, judge_requests{requests, rank_in(scope), verdicts}));
-  const round_if_rejected rejected{request, requested, verdicts};
-  run(backend, rank_keys(choices, call.k(), rejected, rerouted, frame.take<std::int32_t>(call.k()).data));
-  run(backend, each(choices, reroute_rejected{rejected, rerouted, call.choices.ids}));
-  choose_with(scope, weigh_given_ids{by_softmax_of_picks(), {.last_gathered = requests.data}}, call);
-}
-
-template <class Backend>
-void differentiate_gate(Backend& backend, const gates::swipe& /*gate*/, const gradient_call& call) {
-  differentiate_final_choices(backend, "SWIPE", call);
-}
-
-}  // namespace detail
-}  // namespace hmoe
+}  // namespace hmoe::gates

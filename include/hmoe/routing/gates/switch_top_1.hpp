@@ -2,64 +2,12 @@
 /// The Switch Transformer's gate.
 #pragma once
 
-#include <cmath>
+namespace hmoe::gates {
 
-#include <hmoe/detail/routing/parts.hpp>
-
-namespace hmoe {
-namespace gates {
-
-/// The best expert, weighted by its probability.
+/// The best expert, weighted by its probability. It needs k = 1.
 struct switch_top_1 {
   /// In training, each logit first moves by a uniform amount of at most this much either way.
   float jitter = 0;
 };
 
-}  // namespace gates
-
-namespace detail {
-
-struct switch_rule {
-  float jitter;
-
-  template <class Token>
-  HMOE_DETAIL_LANES auto jittered(Token& token, const gate_call& call) const {
-    const auto logits = token.load_logits(call.logits);
-    if (!call.options.training || jitter == 0) return logits;
-    return token.map_at([reach = jitter, draws = call.draws(token.index())](
-                            auto e, auto z) { return fused(draws.symmetric(e), reach, z); },
-                        logits);
-  }
-
-  template <class Token>
-  HMOE_DETAIL_LANES void choose(Token& token, const gate_call& call) const {
-    const auto logits = jittered(token, call);
-    const auto ids = largest(token, logits, 1);
-    call.write(token, ids, by_probability().weights(token, logits, ids));
-  }
-
-  template <class Token, class Kept>
-  HMOE_DETAIL_LANES auto gradient(Token& token, const gate_call& call, const Kept& kept) const {
-    return by_probability().gradient(token, jittered(token, call), kept.ids, kept.gradient);
-  }
-};
-
-inline switch_rule checked_rule(const gates::switch_top_1& gate, const gate_call& call) {
-  require_k(call, "Switch", 1);
-  require(gate.jitter >= 0 && std::isfinite(gate.jitter), "jitter is ", gate.jitter,
-          "; it must be finite and not negative.");
-  return {gate.jitter};
-}
-
-template <class Scope>
-void route_gate(Scope& scope, const gates::switch_top_1& gate, const gate_call& call) {
-  choose_with(scope, checked_rule(gate, call), call);
-}
-
-template <class Backend>
-void differentiate_gate(Backend& backend, const gates::switch_top_1& gate, const gradient_call& call) {
-  differentiate_with(backend, checked_rule(gate, call), call);
-}
-
-}  // namespace detail
-}  // namespace hmoe
+}  // namespace hmoe::gates

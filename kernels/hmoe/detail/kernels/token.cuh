@@ -1,4 +1,4 @@
-// The token of routing/detail/token.hpp as a warp, and the kernels that give each token one.
+// The token of detail/routing/token.hpp as a warp, and the kernels that give each token one.
 #pragma once
 
 #include <cstdint>
@@ -24,7 +24,7 @@ class warp_token {
   // The type is tested outside the loop, so that a lane's loads are all in flight together.
   __device__ auto load(const any_matrix& matrix) {
     if (matrix.type == element_type::f32) return load_experts(matrix.row<const float>(index_));
-    auto row = rows_.template wide<float>(work_.experts);
+    auto row = rows_.template wide_row<float>(work_.experts);
     if (matrix.type == element_type::f16) return filled_from(row, matrix.row<const float16>(index_));
     return filled_from(row, matrix.row<const bfloat16>(index_));
   }
@@ -44,11 +44,11 @@ class warp_token {
   }
   template <class T>
   __device__ auto load_experts(const T* from) {
-    return filled_from(rows_.template wide<T>(work_.experts), from);
+    return filled_from(rows_.template wide_row<T>(work_.experts), from);
   }
   template <class T>
   __device__ auto load_choices(const T* from) {
-    return filled_from(rows_.template brief<T>(work_.k), from);
+    return filled_from(rows_.template short_row<T>(work_.k), from);
   }
   template <class T, class Row>
   __device__ void store_choices(T* to, const Row& row) const {
@@ -58,11 +58,11 @@ class warp_token {
   }
   template <class T>
   __device__ auto per_expert(T value) {
-    return filled(rows_.template wide<T>(work_.experts), [value](int, int) { return value; });
+    return filled(rows_.template wide_row<T>(work_.experts), [value](int, int) { return value; });
   }
   template <class T>
   __device__ auto per_choice(T value) {
-    return filled(rows_.template brief<T>(work_.k), [value](int, int) { return value; });
+    return filled(rows_.template short_row<T>(work_.k), [value](int, int) { return value; });
   }
 
   template <class F, class Row, class... More>
@@ -94,7 +94,7 @@ class warp_token {
   template <class Row>
   __device__ auto top(const Row& keys, std::int32_t count) {
     auto left = map_at([&](int i, std::int32_t key) { return i < keys.size ? key : INT32_MIN; }, keys);
-    auto best = rows_.template brief<std::int32_t>(count);
+    auto best = rows_.template short_row<std::int32_t>(count);
 #pragma unroll 1
     for (int round = 0; round < count; ++round) {
       std::int32_t own = excluded_key;
@@ -134,8 +134,8 @@ class warp_token {
   template <class Row>
   __device__ auto group_best(const Row& keys, std::int32_t width) {
     const auto key_at = rows_.share(keys);
-    auto first = rows_.template brief<std::int32_t>(keys.size / width);
-    auto second = rows_.template brief<std::int32_t>(first.size);
+    auto first = rows_.template short_row<std::int32_t>(keys.size / width);
+    auto second = rows_.template short_row<std::int32_t>(first.size);
     for_groups(first.size, [&](int group, int start) {
       best_two<std::int32_t> best{excluded_key, excluded_key};
       for (int i = lane_index() % group_lanes; i < width; i += group_lanes)
@@ -144,20 +144,20 @@ class warp_token {
         best = with_best(best, best_two<std::int32_t>{__shfl_xor_sync(whole_warp, best.first, distance),
                                                       __shfl_xor_sync(whole_warp, best.second, distance)});
       }
-      deliver(first, start, best.first);
-      deliver(second, start, best.second);
+      store_group_results(first, start, best.first);
+      store_group_results(second, start, best.second);
     });
     return best_two<decltype(first)>{first, second};
   }
   template <class Row>
   __device__ auto group_sum(const Row& row, std::int32_t width) {
     const auto value_at = rows_.share(row);
-    auto sums = rows_.template brief<float>(row.size / width);
+    auto sums = rows_.template short_row<float>(row.size / width);
     for_groups(sums.size, [&](int group, int start) {
       float total = 0;
       for (int i = lane_index() % group_lanes; i < width; i += group_lanes)
         total += value_at(group * width + i);
-      deliver(sums, start, lanes_sum<group_lanes>(total));
+      store_group_results(sums, start, lanes_sum<group_lanes>(total));
     });
     return sums;
   }
@@ -166,7 +166,7 @@ class warp_token {
     const auto value_at = rows_.share(groups);
     // A float product is exact enough for 2^20 experts, and far cheaper than an integer division.
     const float per_width = quotient(1.0F, to_float(width));
-    return filled(rows_.template wide<typename Row::value_type>(work_.experts), [&](int, int e) {
+    return filled(rows_.template wide_row<typename Row::value_type>(work_.experts), [&](int, int e) {
       return value_at(smaller(truncate_to_int((to_float(e) + 0.5F) * per_width), groups.size - 1));
     });
   }
@@ -204,7 +204,7 @@ class warp_token {
   }
   /// Moves those four groups' results to the lanes that own them.
   template <class Row, class T>
-  __device__ static void deliver(Row& row, int start, T result) {
+  __device__ static void store_group_results(Row& row, int start, T result) {
     const T own = __shfl_sync(whole_warp, result, lane_index() % groups_at_once * group_lanes);
     for_slots(row, [&](int slot, int i) {
       if (i >= start && i < start + groups_at_once) cell(row, slot) = own;

@@ -44,11 +44,11 @@ struct register_rows {
   std::int32_t* stage;
 
   template <class T>
-  __device__ static register_row<T, Slots> wide(std::int32_t size) {
+  __device__ static register_row<T, Slots> wide_row(std::int32_t size) {
     return {{}, size};
   }
   template <class T>
-  __device__ static register_row<T, 1> brief(std::int32_t size) {
+  __device__ static register_row<T, 1> short_row(std::int32_t size) {
     return {{}, size};
   }
   template <class T, class U, int N>
@@ -81,11 +81,11 @@ struct memory_rows {
   row_arena arena;
 
   template <class T>
-  __device__ memory_row<T> wide(std::int32_t size) {
+  __device__ memory_row<T> wide_row(std::int32_t size) {
     return arena.take<T>(size);
   }
   template <class T>
-  __device__ memory_row<T> brief(std::int32_t size) {
+  __device__ memory_row<T> short_row(std::int32_t size) {
     return arena.take<T>(size);
   }
   template <class T, class U>

@@ -1,25 +1,13 @@
-/// @file
-/// The loss of the noisy top-k gate.
+// The rule of the noisy top-k gate's loss.
 #pragma once
 
 #include <cstdint>
 
+#include <hmoe/detail/routing/gates/noisy_top_k.hpp>
 #include <hmoe/detail/routing/tally.hpp>
-#include <hmoe/routing/gates/noisy_top_k.hpp>
+#include <hmoe/routing/losses.hpp>
 
-namespace hmoe {
-namespace losses {
-
-/// The squared coefficient of variation of the experts' summed weights, plus that of their loads. In training
-/// a load is the sum over tokens of the chance of being chosen under fresh noise; in evaluation it is a
-/// count.
-struct importance_and_load {
-  gates::noisy_top_k gate{};
-};
-
-}  // namespace losses
-
-namespace detail {
+namespace hmoe::detail {
 
 /// Tallies each expert's importance, and then its load.
 struct importance_rule {
@@ -37,12 +25,12 @@ struct importance_rule {
   /// How many spreads each clean logit lies above the noisy one it must beat: for a picked expert the
   /// (k + 1)-th largest, and otherwise the k-th.
   template <class Token, class Row, class Ids>
-  HMOE_DETAIL_LANES auto margins(Token& token, const gate_call& call, const Row& noisy, const Ids& leaders,
+  HMOE_DETAIL_LANES auto margins(Token& token, const gate_call& call, const Row& noisy, const Ids& top_ids,
                                  const Row& picked) const {
-    const auto bars = token.lookup(noisy, leaders);
+    const auto cutoffs = token.lookup(noisy, top_ids);
     return token.map(
-        [outside = token.at(bars, call.k() - 1), inside = token.at(bars, call.k())](auto z, auto spread,
-                                                                                    auto is_picked) {
+        [outside = token.at(cutoffs, call.k() - 1), inside = token.at(cutoffs, call.k())](auto z, auto spread,
+                                                                                          auto is_picked) {
           return quotient(z - where(is_picked > 0.0F, inside, outside), spread);
         },
         token.load_logits(call.logits), gate.spreads(token), picked);
@@ -70,9 +58,9 @@ struct importance_rule {
     auto of_clean = token.per_expert(0.0F);
     auto of_spreads = of_clean;
     if (load_is_smooth(call)) {
-      const auto leaders = largest(token, noisy, call.k() + 1);
+      const auto top_ids = largest(token, noisy, call.k() + 1);
       const auto picked = token.scatter(ids, token.per_choice(1.0F));
-      const auto u = margins(token, call, noisy, leaders, picked);
+      const auto u = margins(token, call, noisy, top_ids, picked);
       of_clean = token.map([](auto margin, auto spread,
                               auto slope) { return quotient(times(slope, normal_density(margin)), spread); },
                            u, gate.spreads(token), token.load_experts(slopes + call.experts));
@@ -81,7 +69,7 @@ struct importance_rule {
       const float of_inside = sum_of_products(token, of_clean, picked);
       const float of_outside = token.sum(unchanged{}, of_clean) - of_inside;
       of_noisy = token.map_at(
-          [=, last = token.at(leaders, call.k() - 1), next = token.at(leaders, call.k())](auto e, auto g) {
+          [=, last = token.at(top_ids, call.k() - 1), next = token.at(top_ids, call.k())](auto e, auto g) {
             return g - where(e == last, of_outside, where(e == next, of_inside, 0.0F));
           },
           of_noisy);
@@ -135,30 +123,29 @@ struct finish_variation {
   }
 };
 
-template <class Scope>
-void measure_variation(Scope& scope, const noisy_rule& gate, const gate_call& call, float* loss,
-                       float* slopes) {
-  scratch_frame frame(backend_in(scope).scratch());
+template <class Backend>
+void measure_variation(const any_scope<Backend>& scope, const noisy_rule& gate, const gate_call& call,
+                       float* loss, float* slopes) {
+  scratch_frame frame(scope.backend().scratch());
   const loss_totals totals =
       tally_with(scope, frame, importance_rule{gate}, call, 2 * std::int64_t{call.experts}, call.k() + 1);
-  run(backend_in(scope), each(1, finish_variation{totals, call.experts, loss, slopes}));
+  run(scope.backend(), each(1, finish_variation{totals, call.experts, loss, slopes}));
 }
 
-template <class Scope>
-void evaluate_loss(Scope& scope, const losses::importance_and_load& loss, const gate_call& call,
-                   float* result) {
-  measure_variation(scope, checked_rule(backend_in(scope), loss.gate, call), call, result, nullptr);
+template <class Backend>
+void evaluate_loss(const any_scope<Backend>& scope, const losses::importance_and_load& loss,
+                   const gate_call& call, float* result) {
+  measure_variation(scope, checked_rule(scope.backend(), loss.gate, call), call, result, nullptr);
 }
 
-template <class Scope>
-void differentiate_loss(Scope& scope, const losses::importance_and_load& loss,
+template <class Backend>
+void differentiate_loss(const any_scope<Backend>& scope, const losses::importance_and_load& loss,
                         const loss_gradient_call& call) {
-  const noisy_rule gate = checked_rule(backend_in(scope), loss.gate, call);
-  scratch_frame frame(backend_in(scope).scratch());
+  const noisy_rule gate = checked_rule(scope.backend(), loss.gate, call);
+  scratch_frame frame(scope.backend().scratch());
   float* const slopes = frame.take<float>(2 * std::int64_t{call.experts}).data;
   measure_variation(scope, gate, call, nullptr, slopes);
   add_gradient_with(scope, importance_rule{gate, slopes}, call, call.k() + 1);
 }
 
-}  // namespace detail
-}  // namespace hmoe
+}  // namespace hmoe::detail

@@ -3,10 +3,10 @@
 
 #include <cstdint>
 
-#include <hmoe/detail/routing/call.hpp>
+#include <hmoe/detail/routing/checks.hpp>
+#include <hmoe/detail/routing/entry_points.hpp>
 #include <hmoe/detail/routing/exchange_check.hpp>
 #include <hmoe/detail/routing/math.hpp>
-#include <hmoe/routing/scope.hpp>
 
 namespace hmoe::detail {
 
@@ -212,9 +212,10 @@ struct differentiate_tokens {
   }
 };
 
-template <class Scope, class Rule>
-void choose_with(Scope& scope, const Rule& rule, const gate_call& call, std::int64_t longest_short_row = 0) {
-  for_each_token(backend_in(scope), call.work(longest_short_row), choose_tokens<Rule>{rule, call});
+template <class Backend, class Rule>
+void choose_with(const any_scope<Backend>& scope, const Rule& rule, const gate_call& call,
+                 std::int64_t longest_short_row = 0) {
+  for_each_token(scope.backend(), call.work(longest_short_row), choose_tokens<Rule>{rule, call});
 }
 
 template <class Backend, class Rule>
