@@ -6,9 +6,10 @@
 
 #include <hmoe/detail/cuda/block_copy.cuh>
 #include <hmoe/detail/kernels/gather.cuh>
-#include <hmoe/detail/kernels/gather_wide.cuh>
+#include <hmoe/detail/kernels/lane_sum.cuh>
 #include <hmoe/detail/kernels/scatter.cuh>
 #include <hmoe/detail/kernels/weigh.cuh>
+#include <hmoe/detail/kernels/wide_lane_sum.cuh>
 
 namespace hmoe::detail {
 
@@ -65,11 +66,10 @@ void scatter_rows(Backend& backend, const quantize_job& job) {
             });
 }
 
-template <bool Aligned, is_cuda Backend>
-void gather_wide_rows(Backend& backend, const gather_job& job) {
-  const std::int64_t pieces = ceil_div(job.output.width, kernels::wide_piece_columns);
-  backend.template launch<&kernels::gather_wide_rows<Aligned>>(
-      shape_for_warps(backend, job.where.items * pieces), job, pieces);
+template <class Sum, is_cuda Backend>
+void gather_pieces(Backend& backend, const gather_job& job, std::int64_t pieces) {
+  backend.template launch<&kernels::gather_rows<Sum>>(shape_for_warps(backend, job.where.items * pieces), job,
+                                                      pieces);
 }
 
 template <is_cuda Backend>
@@ -77,17 +77,17 @@ void gather_rows(Backend& backend, const gather_job& job) {
   const std::uintptr_t addresses =
       job.places.alignment_bits() | alignment_bits(job.output.bytes()) | alignment_bits(job.addend.bytes());
   if (job.wide_staging) {
+    const std::int64_t pieces = ceil_div(job.output.width, kernels::wide_piece_columns);
     // Float32 output may be whole packs where the float16 terms are not.
     if (addresses % kernels::widest_load == 0 && job.output.width % kernels::wide_lane_columns == 0)
-      gather_wide_rows<true>(backend, job);
+      gather_pieces<kernels::wide_lane_sum<true>>(backend, job, pieces);
     else
-      gather_wide_rows<false>(backend, job);
+      gather_pieces<kernels::wide_lane_sum<false>>(backend, job, pieces);
     return;
   }
   const std::int64_t pieces = ceil_div(job.output.row_bytes(), kernels::gathered_piece_bytes);
   with_pack(job.output.type, addresses, [&]<class T, bool Aligned>(T, std::bool_constant<Aligned>) {
-    backend.template launch<&kernels::gather_rows<T, Aligned>>(
-        shape_for_warps(backend, job.where.items * pieces), job, pieces);
+    gather_pieces<kernels::lane_sum<T, Aligned>>(backend, job, pieces);
   });
 }
 

@@ -4,6 +4,7 @@
 
 #include <cub/block/block_radix_sort.cuh>
 #include <cub/block/block_scan.cuh>
+#include <cub/warp/warp_scan.cuh>
 
 #include <cstdint>
 
@@ -93,18 +94,19 @@ __global__ void __launch_bounds__(step_threads)
 template <class Count>
 __global__ void __launch_bounds__(step_threads, 1)
     sum_over_blocks(Count* block_counts, std::int64_t blocks, std::int32_t bins, Count* totals) {
+  using scanner = cub::WarpScan<Count>;
+  __shared__ typename scanner::TempStorage storage[step_threads / warp_size];
   for (std::int64_t bin = warp_index(); bin < bins; bin += warp_count()) {
     Count total = 0;
     for (std::int64_t first = 0; first < blocks; first += warp_size) {
       const std::int64_t block = first + lane_index();
       const Count count = block < blocks ? block_counts[block * bins + bin] : 0;
-      Count sum = count;
-      for (int distance = 1; distance < warp_size; distance *= 2) {
-        const Count below = __shfl_up_sync(whole_warp, sum, distance);
-        if (lane_index() >= distance) sum += below;
-      }
-      if (block < blocks) block_counts[block * bins + bin] = total + sum - count;
-      total += __shfl_sync(whole_warp, sum, warp_size - 1);
+      Count before = 0;
+      Count sum = 0;
+      scanner(storage[threadIdx.x / warp_size]).ExclusiveSum(count, before, sum);
+      if (block < blocks) block_counts[block * bins + bin] = total + before;
+      total += sum;
+      __syncwarp();  // CUB asks for it before its storage is used again
     }
     if (lane_index() == 0) totals[bin] = total;
   }

@@ -1,9 +1,10 @@
 // One block that works through a whole iterative algorithm, so that the host need not watch it converge.
 #pragma once
 
+#include <cub/block/block_reduce.cuh>
+
 #include <cstdint>
 
-#include <hmoe/detail/kernels/grid.cuh>
 #include <hmoe/detail/values/integer_math.hpp>
 
 namespace hmoe::detail::kernels {
@@ -11,7 +12,11 @@ namespace hmoe::detail::kernels {
 /// A thread per expert of most models. More would only lengthen the barriers.
 inline constexpr int team_threads = 128;
 
-/// The team of routing/detail/assignment.hpp.
+struct smaller_of {
+  __device__ std::int64_t operator()(std::int64_t a, std::int64_t b) const { return smaller(a, b); }
+};
+
+/// The team of detail/routing/even_out.hpp.
 struct block_team {
   __device__ static int member() { return static_cast<int>(threadIdx.x); }
   __device__ static constexpr int size() { return team_threads; }
@@ -19,15 +24,14 @@ struct block_team {
   __device__ static std::int32_t claim(std::int32_t* counter) { return atomicAdd(counter, 1); }
 
   __device__ static std::int64_t min(std::int64_t value) {
-    __shared__ std::int64_t of_warp[team_threads / warp_size];
-    for (int distance = warp_size / 2; distance > 0; distance /= 2) {
-      value = smaller(value, __shfl_xor_sync(whole_warp, value, distance));
-    }
-    if (lane_index() == 0) of_warp[member() / warp_size] = value;
+    using reducer = cub::BlockReduce<std::int64_t, team_threads>;
+    __shared__ typename reducer::TempStorage storage;
+    __shared__ std::int64_t least;
+    // Only member 0 gets the result. It cannot get the next until every member has read this one.
+    value = reducer(storage).Reduce(value, smaller_of{});
+    if (member() == 0) least = value;
     sync();
-    for (const std::int64_t other : of_warp) value = smaller(value, other);
-    sync();
-    return value;
+    return least;
   }
 };
 

@@ -1,4 +1,4 @@
-// Combine of float16 rows across nodes: as in gather.cuh, but staged rows, and a relay's sums, are float32.
+// A lane's part of a sum of float16 rows across nodes, where staged rows, and a relay's sums, are float32.
 #pragma once
 
 #include <cstddef>
@@ -11,8 +11,6 @@ namespace hmoe::detail::kernels {
 /// A lane sums one pack of float16, which is two of float32.
 inline constexpr int wide_lane_columns = widest_load / sizeof(float16);
 inline constexpr int wide_piece_columns = warp_size * wide_lane_columns;
-/// Up to six 16-byte loads in flight, as in the other gather.
-inline constexpr int wide_rows_at_once = 3;
 
 template <bool Aligned>
 class wide_lane_sum {
@@ -20,6 +18,9 @@ class wide_lane_sum {
   using floats = pack<float, Aligned>;
 
  public:
+  static constexpr bool is_aligned = Aligned;
+  static constexpr bool has_wide_terms = true;
+
   /// A float16 term has its bits in `low`.
   struct operand {
     floats low, high;
@@ -87,42 +88,5 @@ class wide_lane_sum {
   float low_[floats::size];
   float high_[floats::size];
 };
-
-template <bool Aligned>
-__global__ void __launch_bounds__(most_row_threads) gather_wide_rows(gather_job job, std::int64_t pieces) {
-  if (is_halted(job.where)) return;
-  using operand = typename wide_lane_sum<Aligned>::operand;
-  constexpr int rows_at_once = Aligned ? wide_rows_at_once : 1;
-  for (std::int64_t index = warp_index(); index < job.where.items * pieces; index += warp_count()) {
-    const piece_of work(index, pieces);
-    wide_lane_sum<Aligned> sum(work.piece, static_cast<int>(job.output.width));
-    for (int first = 0; first < job.where.per_item; first += warp_size) {
-      warp_addresses sources(job.where, job.places, work.item, first);
-      if (sources.any_failed()) sum.fail();
-      while (sources.any()) {
-        operand terms[rows_at_once];
-        int loaded = 0;
-#pragma unroll
-        for (int i = 0; i < rows_at_once; ++i) {
-          if (!sources.any()) continue;
-          if (job.weighted) terms[i].weight = sources.next_weight();
-          terms[i].wide = sources.next_is_staged();
-          sum.load(terms[i], sources.take_row());
-          ++loaded;
-        }
-#pragma unroll
-        for (int i = 0; i < rows_at_once; ++i) {
-          if (i < loaded) sum.add(terms[i]);
-        }
-      }
-    }
-    if (job.addend.data != nullptr) {
-      operand term;
-      sum.load(term, job.addend.row<std::byte>(work.item));
-      sum.add(term);
-    }
-    sum.store(job.output, work.item);
-  }
-}
 
 }  // namespace hmoe::detail::kernels
