@@ -45,8 +45,7 @@ class sweep {
 
   static std::byte pattern(int source, int destination, std::int64_t index) {
     constexpr std::int64_t word = sizeof(std::uint64_t);
-    return static_cast<std::byte>(detail::mix(detail::mix(source, destination), index / word) >>
-                                  (index % word * CHAR_BIT));
+    return static_cast<std::byte>(mix(mix(source, destination), index / word) >> (index % word * CHAR_BIT));
   }
 
   void measure(std::int64_t block, const sweep_sink& report) {
@@ -69,8 +68,8 @@ class sweep {
                                                 std::int64_t{1}, longest_burst);
 
     std::vector<std::vector<double>> times(names_.size());
-    progress sign(context_, detail::text(values.size(), " bytes"), settings_.iterations);
-    for (int iteration = 0; iteration < settings_.iterations; ++iteration, sign.step()) {
+    progress reporter(context_, text(values.size(), " bytes"), settings_.iterations);
+    for (int iteration = 0; iteration < settings_.iterations; ++iteration, reporter.step()) {
       for (const std::size_t which : turn_order(names_.size(), iteration))
         times[which].push_back(sample(which, burst));
     }
@@ -95,7 +94,7 @@ class sweep {
   double sample(std::size_t which, std::int64_t calls) {
     std::optional<communicator<Executor>>& comm = communicators_[which];
     context_.barrier();
-    const detail::stopwatch watch;
+    const stopwatch watch;
     for (std::int64_t call = 0; call < calls; ++call) {
       if (comm)
         comm->all_to_all(send_.view(), receive_.view());
@@ -110,7 +109,7 @@ class sweep {
   }
 
   std::int64_t count_wrong(std::size_t which, std::int64_t block) {
-    backend_of(exec_).zero(receive_.data(), receive_.view().size);
+    zero_bytes(exec_, receive_.data(), receive_.view().size);
     sample(which, 1);
     const std::vector<std::byte> got = download(exec_, receive_.view());
     std::int64_t wrong = 0;

@@ -8,6 +8,7 @@
 
 #include <hmoe/core/element.hpp>
 
+#include "arrays/bit_patterns.hpp"
 #include "arrays/npy.hpp"
 #include "arrays/safetensors.hpp"
 
@@ -86,32 +87,6 @@ std::vector<T> to_c_order(const std::vector<T>& values, const extents& shape) {
   return ordered;
 }
 
-/// NumPy has no bfloat16 or FP8, so people save a view of the bits as integers. Small integers, as in a case
-/// written by hand, are what they seem.
-void refuse_bit_patterns(const input_file& file, const array_header& header,
-                         const std::vector<float>& values) {
-  // As bits, every bfloat16 from 2^-64 to 2^64 in size is at least this far from 0, signed or not, and so is
-  // every float16 from 0.008 to 480. No logit, activation or weight is.
-  constexpr float least_pattern = 0x1f80;
-  constexpr float fp8_sign_bit = 0x80;
-  const auto is_large = [](float value) { return std::abs(value) >= least_pattern; };
-  auto found = std::ranges::find_if(values, is_large);
-  const char* source = "bfloat16 or float16";
-  if (header.type == "u1") {
-    found = std::ranges::find_if(values, [](float value) { return value >= fp8_sign_bit; });
-    source = "FP8";
-  } else if (header.type != "i2" && header.type != "u2") {
-    // Wider integers may be small logits beside a large one that masks an expert.
-    if (!std::ranges::all_of(values, [&](float value) { return value == 0 || is_large(value); })) return;
-    source = "bfloat16, float16 or float32";
-  }
-  if (found == values.end()) return;
-  file.require(false, "holds integers (", header.dtype, ") such as ", *found,
-               ", which look like the bits of ", source,
-               " numbers. Save the values themselves: convert the tensor with .float(), or save "
-               "bfloat16 as a .safetensors file.");
-}
-
 }  // namespace
 
 std::string to_text(const extents& shape) {
@@ -126,12 +101,9 @@ array<T> read_array(const std::filesystem::path& path) {
   const array_header header =
       path.extension() == ".safetensors" ? read_safetensors_header(file) : read_npy_header(file);
   std::vector<T> values = read_any_dtype<T>(file, header);
-  const bool integers = !header.type.starts_with('f') && header.type != "bfloat16";
-  if constexpr (std::is_same_v<T, float>) {
-    if (integers) refuse_bit_patterns(file, header, values);
-  }
+  if constexpr (std::is_same_v<T, float>) refuse_bit_patterns(file, header, values);
   return {header.shape, header.fortran_order ? to_c_order(values, header.shape) : std::move(values),
-          integers};
+          header.holds_integers()};
 }
 
 template array<float> read_array(const std::filesystem::path&);

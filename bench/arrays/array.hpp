@@ -34,7 +34,7 @@ std::string checksum(const Values& values) {
 /// ends in .safetensors, or else a .npy file in either byte order and either layout. Errors name the file.
 ///
 /// `T` is double, std::int64_t or float. std::int64_t refuses values that are not whole. float is for a
-/// model's logits, activations and weights, and refuses integers that are the bits of floating-point numbers.
+/// model's logits, activations and weights, and refuses values that are really the bits of other numbers.
 template <class T>
 array<T> read_array(const std::filesystem::path& path);
 

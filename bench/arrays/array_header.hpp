@@ -21,6 +21,8 @@ struct array_header {
   bool big_endian = false;
   bool fortran_order = false;
   extents shape{};
+
+  bool holds_integers() const { return !type.starts_with('f') && type != "bfloat16"; }
 };
 
 /// Refuses a shape whose bytes, or the product of any of whose extents, would not fit in 64 bits.

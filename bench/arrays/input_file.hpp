@@ -9,7 +9,7 @@
 #include <system_error>
 #include <utility>
 
-#include <hmoe/core/error.hpp>
+#include "common/text.hpp"
 
 namespace hmoe::bench {
 
@@ -37,7 +37,7 @@ class input_file {
 
   template <class... Parts>
   void require(bool holds, const Parts&... parts) const {
-    if (!holds) detail::fail(errc::invalid_argument, path_.string(), " ", parts...);
+    if (!holds) refuse(path_.string(), " ", parts...);
   }
 
  private:

@@ -75,9 +75,9 @@ array_header read_npy_header(input_file& file) {
 
 template <class T>
 std::string to_npy(const array<T>& data) {
-  std::string header = detail::text("{'descr': '<", std::is_integral_v<T> ? 'i' : 'f', sizeof(T),
-                                    "', 'fortran_order': False, 'shape': ", to_text(data.shape), ", }");
-  std::string bytes = detail::text(npy_magic, '\1', '\0');
+  std::string header = text("{'descr': '<", std::is_integral_v<T> ? 'i' : 'f', sizeof(T),
+                            "', 'fortran_order': False, 'shape': ", to_text(data.shape), ", }");
+  std::string bytes = text(npy_magic, '\1', '\0');
   std::uint16_t length = 0;
   while ((bytes.size() + sizeof length + header.size() + 1) % header_alignment != 0) header += ' ';
   header += '\n';

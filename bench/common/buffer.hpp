@@ -2,10 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
+#include <tuple>
 #include <type_traits>
 #include <vector>
 
-#include <hmoe/detail/core/memory.hpp>
+#include "common/memory.hpp"
 
 namespace hmoe::bench {
 
@@ -13,15 +15,15 @@ namespace hmoe::bench {
 template <class Executor, class T>
 std::vector<std::remove_const_t<T>> download(const Executor& exec, vector_view<T> view) {
   std::vector<std::remove_const_t<T>> values(view.size);
-  backend_of(exec).copy(values.data(), view.data, view.size * std::int64_t{sizeof(T)});
-  backend_of(exec).synchronize();
+  copy_bytes(exec, values.data(), view.data, view.size * std::int64_t{sizeof(T)});
+  wait_for(exec);
   return values;
 }
 
 template <class Executor, class T>
 void upload(const Executor& exec, T* to, const std::vector<T>& values) {
-  backend_of(exec).copy(to, values.data(), std::ssize(values) * std::int64_t{sizeof(T)});
-  backend_of(exec).synchronize();
+  copy_bytes(exec, to, values.data(), std::ssize(values) * std::int64_t{sizeof(T)});
+  wait_for(exec);
 }
 
 template <class T>
@@ -30,11 +32,12 @@ class buffer {
   buffer() = default;
   /// Zeroed, which also touches its pages before any timing.
   template <class Executor>
-  buffer(const Executor& exec, std::int64_t size)
-      : size_(size),
-        block_(backend_of(exec).memory(), size * std::int64_t{sizeof(T)},
-               "the tool's own arrays; try smaller sizes") {
-    backend_of(exec).zero(data(), block_.bytes());
+  buffer(const Executor& exec, std::int64_t size, memory_kind kind = memory_kind::executor)
+      : size_(size), block_(allocate(exec, size * std::int64_t{sizeof(T)}, kind)) {
+    if (kind == memory_kind::executor)
+      zero_bytes(exec, data(), size * std::int64_t{sizeof(T)});
+    else
+      zero_bytes(host_executor(), data(), size * std::int64_t{sizeof(T)});
   }
   template <class Executor>
   buffer(const Executor& exec, const std::vector<T>& values) : buffer(exec, std::ssize(values)) {
@@ -44,16 +47,16 @@ class buffer {
   buffer& operator=(buffer&&) noexcept = default;
   /// A failure ends the tool, and until then a late message or a stuck stream may still be using the memory.
   ~buffer() {
-    if (std::uncaught_exceptions() > 0) block_.abandon();
+    if (std::uncaught_exceptions() > 0) std::ignore = block_.release();
   }
 
-  T* data() const { return block_.data<T>(); }
+  T* data() const { return static_cast<T*>(block_.get()); }
   vector_view<T> view() const { return {data(), size_}; }
   matrix_view<T> matrix(std::int64_t columns) const { return {data(), size_ / columns, columns}; }
 
  private:
   std::int64_t size_ = 0;
-  detail::memory_block block_;
+  allocation block_{nullptr, nullptr};
 };
 
 }  // namespace hmoe::bench

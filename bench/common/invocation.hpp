@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "common/report.hpp"
 
@@ -19,6 +20,11 @@ struct invocation {
   /// Paths that rank 0 writes, by flag. Other ranks may leave them empty, but not name others.
   std::map<std::string, std::string> outputs{};
 };
+
+/// All of it as one text, to send to the other ranks.
+std::string describe(const invocation& mine);
+/// From each rank's description: the first reason why the ranks cannot run together, if there is one.
+std::optional<error> first_difference(const std::vector<std::string>& descriptions);
 
 /// Collective over the processes that mpirun started, if any. Unless they all can run, and alike, it prints
 /// one message and gives the exit status. It leaves MPI running if `job` has MPI's ranks and is to be

@@ -27,7 +27,7 @@ rank_context::rank_context(const job_settings& settings, transport_pointer contr
 
 exchange_options rank_context::exchange(algorithm scheme) const {
   const std::int64_t usual =
-      std::visit([](auto* world) { return detail::erase(*world)->features().network_message_bytes; }, data_);
+      std::visit([](auto* world) { return world->features().network_message_bytes; }, data_);
   return {.algorithm = scheme,
           .topology = nodes_,
           .timeout = std::chrono::duration<double>(settings_.timeout),
@@ -39,21 +39,6 @@ exchange_options rank_context::exchange(algorithm scheme) const {
 std::int64_t rank_context::sum(std::int64_t mine) {
   const std::vector<std::int64_t> all = gather(std::vector{mine});
   return std::accumulate(all.begin(), all.end(), std::int64_t{0});
-}
-
-std::vector<std::byte> rank_context::gather_bytes(std::span<const std::byte> mine) {
-  const std::int64_t length = std::ssize(mine);
-  std::vector<std::int64_t> lengths(size());
-  control_.all_gather(vector_view{&length, 1}, vector_view{lengths.data(), size()});
-  const std::int64_t longest = std::ranges::max(lengths);
-  std::vector<std::byte> padded(mine.begin(), mine.end());
-  padded.resize(longest);
-  std::vector<std::byte> blocks(longest * size());
-  control_.all_gather(vector_view{padded.data(), longest}, vector_view{blocks.data(), longest * size()});
-  std::vector<std::byte> all;
-  for (int peer = 0; peer < size(); ++peer)
-    all.insert(all.end(), blocks.begin() + peer * longest, blocks.begin() + peer * longest + lengths[peer]);
-  return all;
 }
 
 }  // namespace hmoe::bench

@@ -15,15 +15,14 @@
 #include <hmoe/transport/nccl.hpp>
 #endif
 
+#include "common/clock.hpp"
+#include "common/gather.hpp"
+#include "common/integers.hpp"
+#include "common/text.hpp"
+
 namespace hmoe::bench {
 
 enum exit_status : std::uint8_t { success = 0, failure = 1, bad_usage = 2 };
-
-/// Bad usage or input: the tool exits with `bad_usage`.
-template <class... Parts>
-[[noreturn]] void refuse(const Parts&... parts) {
-  throw error(errc::invalid_argument, detail::text(parts...));
-}
 
 struct job_settings {
   std::string transport = "mpi";
@@ -31,7 +30,7 @@ struct job_settings {
   std::string device;
   std::vector<int> layout;
   std::vector<std::string> algorithms{"auto"};
-  double timeout = detail::default_timeout.count();
+  double timeout = exchange_options{}.timeout.count();
   std::string json;
   int threads = 1;
   bool no_windows = false;
@@ -98,16 +97,11 @@ class rank_context {
   /// Every rank's values, in rank order. Their numbers may differ.
   template <class T>
   std::vector<T> gather(const std::vector<T>& mine) {
-    const std::vector<std::byte> bytes = gather_bytes(std::as_bytes(std::span(mine)));
-    std::vector<T> all(bytes.size() / sizeof(T));
-    std::copy(bytes.begin(), bytes.end(), reinterpret_cast<std::byte*>(all.data()));
-    return all;
+    return bench::gather(control_, mine);
   }
   std::int64_t sum(std::int64_t mine);
 
  private:
-  std::vector<std::byte> gather_bytes(std::span<const std::byte> mine);
-
   const job_settings& settings_;
   communicator<host_executor> control_;
   transport_pointer data_;

@@ -5,7 +5,7 @@
 #include <iostream>
 
 #if HMOE_WITH_CUDA
-#include <hmoe/detail/cuda/runtime.hpp>
+#include "common/cuda_error.hpp"
 #endif
 
 namespace hmoe::bench {
@@ -40,28 +40,25 @@ exit_status status_for(const std::exception& trouble) {
 exit_status announce(const std::exception& trouble) {
   const bool out_of_memory = dynamic_cast<const std::bad_alloc*>(&trouble) != nullptr;
   std::cout.flush();
-  std::cerr << "hmoe: " + (out_of_memory ? "out of memory; try smaller sizes." : detail::cause_of(trouble)) +
-                   "\n";
+  std::cerr << "hmoe: " + (out_of_memory ? "out of memory; try smaller sizes." : cause_of(trouble)) + "\n";
   return status_for(trouble);
 }
 
 void exit_blocked_rank(int rank, const error& trouble) {
   // The ranks cannot settle who prints. This is time for mpirun to end the others once rank 0 has.
-  constexpr std::chrono::seconds head_start{3};
-  if (rank != 0) std::this_thread::sleep_for(head_start);
+  constexpr std::chrono::seconds time_for_rank_0{3};
+  if (rank != 0) std::this_thread::sleep_for(time_for_rank_0);
   std::_Exit(announce(trouble));
 }
 
 #if HMOE_WITH_CUDA
 int gpu_count() {
   int count = 0;
-  detail::check_cuda(cudaGetDeviceCount(&count), "to find a GPU");
+  check_cuda(cudaGetDeviceCount(&count), "to find a GPU");
   return count;
 }
 
-void choose_gpu(int position) {
-  detail::check_cuda(cudaSetDevice(position % gpu_count()), "to start on a GPU");
-}
+void choose_gpu(int position) { check_cuda(cudaSetDevice(position % gpu_count()), "to start on a GPU"); }
 #else
 int gpu_count() { return 0; }
 void choose_gpu(int /*position*/) {}
@@ -69,7 +66,7 @@ void choose_gpu(int /*position*/) {}
 
 #if HMOE_WITH_NCCL
 void let_nccl_share_gpus(int rank) {
-  setenv("NCCL_HOSTID", detail::text("hmoe-rank-", rank).c_str(), 0);
+  setenv("NCCL_HOSTID", text("hmoe-rank-", rank).c_str(), 0);
   setenv("NCCL_SOCKET_IFNAME", "lo", 0);
 }
 #endif
@@ -81,7 +78,7 @@ int launch_threads(const job_settings& settings, const rank_main& body) {
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
   std::atomic<int> status = success;
   std::atomic_flag announced;
-  run_thread_ranks(settings.ranks, [&](thread_transport& world) {
+  const auto run_rank = [&](thread_transport& world) {
     try {
       if (settings.starts_gpus && settings.on_gpu()) choose_gpu(world.rank());
       rank_context context(settings, &world, &world);
@@ -89,12 +86,14 @@ int launch_threads(const job_settings& settings, const rank_main& body) {
       context.barrier();
     } catch (const std::exception& trouble) {
       if (!announced.test_and_set()) status = announce(trouble);
-      world.notify(detail::notice{.from = {.rank = world.rank(), .why = detail::stop_reason::failure},
-                                  .awaited = {},
-                                  .cause = trouble.what()}
-                       .encode());
+      throw;  // which ends the other ranks' waits
     }
-  });
+  };
+  try {
+    run_thread_ranks(settings.ranks, run_rank);
+  } catch (const std::exception&) {
+    if (!announced.test()) throw;
+  }
   return status;
 }
 

@@ -37,7 +37,7 @@ int end_with(const std::exception& trouble) {
     return done != 0;
   };
   const bool all_failed =
-      detail::poll_for(failing_together, [&] { return std::ranges::all_of(requests, has_failed); });
+      wait_until(failing_together, [&] { return std::ranges::all_of(requests, has_failed); }, untimed_pause);
   const bool lowest = std::none_of(requests.begin(), requests.begin() + rank, has_failed);
   const int status = lowest ? announce(trouble) : status_for(trouble);
   if (all_failed && status == bad_usage) {
@@ -52,34 +52,9 @@ int end_with(const std::exception& trouble) {
 }
 
 /// Gives every rank the same reason not to run, if there is one.
-std::optional<error> first_difference(const invocation& mine, detail::time_span timeout) {
+std::optional<error> difference_between_ranks(const invocation& mine, time_span timeout) {
   mpi_transport world(MPI_COMM_WORLD, timeout);
-  // Not a communicator, whose own options might be what the ranks disagree on.
-  detail::checked_transport peers(detail::erase(world), timeout);
-  const auto spelled = [](const json& value) {
-    return value.dump(-1, ' ', false, json::error_handler_t::replace);
-  };
-  try {
-    detail::agree(peers, {{"the program", mine.program}});
-    detail::succeed_together(peers, [&] {
-      if (mine.mistake) throw error(*mine.mistake);
-    });
-    detail::option_list values;
-    for (const auto& entry : mine.settings.get_ref<const json::object_t&>()) {
-      values.emplace_back(entry.first.c_str(),
-                          entry.second.is_string() ? entry.second.get<std::string>() : spelled(entry.second));
-    }
-    for (const auto& [flag, path] : mine.outputs) {
-      const std::string written = detail::gather_text(peers, peers.rank() == 0 ? path : "").front();
-      const std::string& meant = path.empty() ? written : path;
-      values.emplace_back(flag.c_str(), meant.empty() ? "none" : spelled(meant));
-    }
-    detail::agree(peers, values);
-    return std::nullopt;
-  } catch (const error& difference) {
-    if (peers.poisoned()) throw;
-    return difference;
-  }
+  return first_difference(gather_over_few_connections(world, describe(mine), timeout));
 }
 
 exit_status run_rank(const job_settings& settings, const rank_main& body) {
@@ -121,7 +96,7 @@ std::optional<int> compare_invocations(const invocation& mine, const job_setting
                   &provided);
   try {
     std::optional<int> status;
-    if (const std::optional<error> difference = first_difference(mine, detail::time_span(job.timeout))) {
+    if (const std::optional<error> difference = difference_between_ranks(mine, time_span(job.timeout))) {
       int rank = 0;
       MPI_Comm_rank(MPI_COMM_WORLD, &rank);
       status = rank == 0 ? announce(*difference) : status_for(*difference);

@@ -15,33 +15,38 @@ namespace hmoe::bench {
 namespace {
 
 /// Shared by the children.
-struct notice_board {
+struct shared_state {
   std::atomic<bool> id_ready = false;
   std::atomic_flag announced;
   ncclUniqueId id{};
 };
 
-exit_status run_child(const job_settings& settings, const rank_main& body, int rank, notice_board& board) {
+exit_status run_child(const job_settings& settings, const rank_main& body, int rank, shared_state& shared) {
   try {
     const std::chrono::duration<double> timeout(settings.timeout);
     choose_gpu(rank);
     if (settings.ranks > gpu_count()) let_nccl_share_gpus(rank);
     if (rank == 0) {
-      detail::check_nccl(ncclGetUniqueId(&board.id), "to make an id");
-      board.id_ready = true;
+      if (const ncclResult_t status = ncclGetUniqueId(&shared.id); status != ncclSuccess) {
+        throw error(errc::backend,
+                    text("NCCL failed to make an id: ", ncclGetErrorString(status), " (code ",
+                         static_cast<int>(status), "). NCCL_DEBUG=WARN shows more."),
+                    status);
+      }
+      shared.id_ready = true;
     }
-    if (!detail::poll_for(timeout, [&] { return board.id_ready.load(); })) {
-      detail::fail(errc::timeout, "rank ", rank, " waited ", settings.timeout,
-                   " s for rank 0 to start NCCL.");
+    if (!wait_until(timeout, [&] { return shared.id_ready.load(); }, untimed_pause)) {
+      throw error(errc::timeout,
+                  text("rank ", rank, " waited ", settings.timeout, " s for rank 0 to start NCCL."));
     }
-    nccl_transport world(board.id, rank, settings.ranks, {.timeout = timeout});
+    nccl_transport world(shared.id, rank, settings.ranks, {.timeout = timeout});
     rank_context context(settings, &world, &world);
     const exit_status status = body(context);
     std::cout.flush();
     context.barrier();
     return status;
   } catch (const std::exception& trouble) {
-    if (!board.announced.test_and_set()) return announce(trouble);
+    if (!shared.announced.test_and_set()) return announce(trouble);
     std::this_thread::sleep_for(
         std::chrono::seconds(1));  // the first exit ends the job, so the message goes first
     return status_for(trouble);
@@ -51,16 +56,16 @@ exit_status run_child(const job_settings& settings, const rank_main& body, int r
 }  // namespace
 
 int launch_processes(const job_settings& settings, const rank_main& body) {
-  void* const shared =
-      mmap(nullptr, sizeof(notice_board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  if (shared == MAP_FAILED) throw std::bad_alloc();
-  auto* const board = new (shared) notice_board;
+  void* const mapping =
+      mmap(nullptr, sizeof(shared_state), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (mapping == MAP_FAILED) throw std::bad_alloc();
+  auto* const shared = new (mapping) shared_state;
   std::vector<pid_t> children;
   int status = success;
   // Before CUDA starts, which does not survive a fork.
   for (int rank = 0; rank < settings.ranks && status == success; ++rank) {
     const pid_t child = fork();
-    if (child == 0) _exit(run_child(settings, body, rank, *board));
+    if (child == 0) _exit(run_child(settings, body, rank, *shared));
     if (child > 0)
       children.push_back(child);
     else
@@ -75,10 +80,9 @@ int launch_processes(const job_settings& settings, const rank_main& body) {
     if (ended < 0) break;
     std::erase(children, ended);
     if (status != success) continue;
-    status =
-        WIFEXITED(outcome)
-            ? WEXITSTATUS(outcome)
-            : announce(error(errc::backend, detail::text("a rank died of signal ", WTERMSIG(outcome), ".")));
+    status = WIFEXITED(outcome)
+                 ? WEXITSTATUS(outcome)
+                 : announce(error(errc::backend, text("a rank died of signal ", WTERMSIG(outcome), ".")));
   }
   return status;
 }

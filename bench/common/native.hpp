@@ -9,6 +9,7 @@
 #include <span>
 #include <vector>
 
+#include "common/buffer.hpp"
 #include "common/job.hpp"
 #include "common/launch.hpp"
 #include "common/watchdog.hpp"
@@ -17,11 +18,9 @@ namespace hmoe::bench {
 
 template <class Executor>
 class native_exchange {
-  using backend_type = typename Executor::backend_type;
-
  public:
   native_exchange(const rank_context& context, const Executor& exec)
-      : context_(context), exec_(exec), staging_(backend_type::host_memory()), equal_(context.size(), 1) {}
+      : context_(context), exec_(exec), equal_(context.size(), 1) {}
 
   void all_to_all(const void* send, void* receive, std::int64_t block_bytes) {
     all_to_all_v(send, equal_, receive, equal_, block_bytes);
@@ -40,7 +39,7 @@ class native_exchange {
 
   /// Waits for the executor, with the deadline.
   void synchronize() const {
-    await([&] { return backend_of(exec_).idle(); });
+    await([&] { return is_idle(exec_); });
   }
 
  private:
@@ -52,31 +51,30 @@ class native_exchange {
 
   template <class Transport>
   void run(Transport& world, const std::byte* send, std::byte* receive, const sizes& what) {
-    if constexpr (backend_type::is_host) {
+    if constexpr (runs_on_host<Executor>) {
       on_host(world, send, receive, what);
     } else if constexpr (requires { world.enqueue({}, nullptr); }) {
-      world.enqueue(list(send, receive, what, [&](auto... copy) { backend_of(exec_).copy(copy...); }),
-                    exec_.stream());
+      world.enqueue(list(exec_, send, receive, what), exec_.stream());
       await([&] { return world.test(); });
     } else if (world.features().device_memory) {
-      backend_of(exec_).synchronize();
+      wait_for(exec_);
       on_host(world, send, receive, what);
     } else {
-      detail::scratch_frame frame(staging_);
-      const auto outbound = frame.take<std::byte>(
-          std::accumulate(what.sent.begin(), what.sent.end(), std::int64_t{0}) * what.unit);
-      const auto inbound = frame.take<std::byte>(
-          std::accumulate(what.received.begin(), what.received.end(), std::int64_t{0}) * what.unit);
-      backend_of(exec_).copy(outbound.data, send, outbound.size);
-      backend_of(exec_).synchronize();
+      const auto total = [&](std::span<const int> counts) {
+        return std::accumulate(counts.begin(), counts.end(), std::int64_t{0}) * what.unit;
+      };
+      const vector_view<std::byte> outbound = staging(outbound_, total(what.sent));
+      const vector_view<std::byte> inbound = staging(inbound_, total(what.received));
+      copy_bytes(exec_, outbound.data, send, outbound.size);
+      wait_for(exec_);
       on_host(world, outbound.data, inbound.data, what);
-      backend_of(exec_).copy(receive, inbound.data, inbound.size);
+      copy_bytes(exec_, receive, inbound.data, inbound.size);
     }
   }
 
   template <class Transport>
   void on_host(Transport& world, const std::byte* send, std::byte* receive, const sizes& what) {
-    world.start(list(send, receive, what, detail::host_backend::copy));
+    world.start(list(host_, send, receive, what));
     await([&] { return world.test(); });
   }
 
@@ -87,7 +85,7 @@ class native_exchange {
     // MPI_Ialltoall could be polled, but it is not the algorithm that people compare with.
     if (!watchdog_) {
       watchdog_ = std::make_unique<watchdog>(
-          detail::time_span(context_.settings().timeout),
+          time_span(context_.settings().timeout),
           [rank = context_.rank(), late = timed_out()] { exit_blocked_rank(rank, late); });
     }
     if (what.sent.data() == equal_.data()) {
@@ -109,42 +107,53 @@ class native_exchange {
   }
 #endif
 
-  template <class Copy>
-  batch list(const std::byte* send, std::byte* receive, const sizes& what, const Copy& copy) {
-    messages_.clear();
+  /// Grows `kept` if it must. The old block stays, since freeing pinned memory waits for the whole GPU.
+  vector_view<std::byte> staging(std::vector<buffer<std::byte>>& kept, std::int64_t bytes) {
+    if (kept.empty() || kept.back().view().size < bytes)
+      kept.emplace_back(exec_, bytes, memory_kind::staging);
+    return kept.back().view().slice(0, bytes);
+  }
+
+  /// Lists the peers' messages, and copies this rank's own block on `where`.
+  template <class Where>
+  batch list(const Where& where, const std::byte* send, std::byte* receive, const sizes& what) {
+    sends_.clear();
+    receives_.clear();
     for (int peer = 0; peer < context_.size(); ++peer) {
+      const std::int64_t sent = what.sent[peer] * what.unit;
+      const std::int64_t received = what.received[peer] * what.unit;
       if (peer == context_.rank()) {
-        copy(receive, send, what.sent[peer] * what.unit);
+        copy_bytes(where, receive, send, sent);
       } else {
-        messages_.send(peer, send, what.sent[peer] * what.unit);
-        messages_.receive(peer, receive, what.received[peer] * what.unit);
+        if (sent > 0) sends_.push_back({peer, send, sent});
+        if (received > 0) receives_.push_back({peer, receive, received});
       }
-      send += what.sent[peer] * what.unit;
-      receive += what.received[peer] * what.unit;
+      send += sent;
+      receive += received;
     }
-    return {messages_.sends, messages_.receives};
+    return {sends_, receives_};
   }
 
   template <class Done>
   void await(const Done& done) const {
-    const detail::time_span timeout(context_.settings().timeout);
-    for (detail::wait_clock waited(timeout); !done(); std::this_thread::yield()) {
-      if (waited.expired()) throw timed_out();
-    }
+    if (!wait_until(time_span(context_.settings().timeout), done)) throw timed_out();
   }
 
   error timed_out() const {
-    return {errc::timeout, detail::text("rank ", context_.rank(), " waited ", context_.settings().timeout,
-                                        " s in the native all-to-all.")};
+    return {errc::timeout, text("rank ", context_.rank(), " waited ", context_.settings().timeout,
+                                " s in the native all-to-all.")};
   }
 
   const rank_context& context_;
   Executor exec_;
-  detail::scratch_stack staging_;
+  host_executor host_;
+  std::vector<buffer<std::byte>> outbound_;
+  std::vector<buffer<std::byte>> inbound_;
   std::vector<int> equal_;
   std::vector<int> send_starts_;
   std::vector<int> receive_starts_;
-  detail::message_list messages_;
+  std::vector<outgoing_message> sends_;
+  std::vector<incoming_message> receives_;
   std::unique_ptr<watchdog> watchdog_;
 };
 

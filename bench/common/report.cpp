@@ -26,7 +26,7 @@ json machine([[maybe_unused]] const rank_context& context) {
   uname(&system);
   json facts{{"cpu", processor_name()},
              {"cores", std::thread::hardware_concurrency()},
-             {"system", detail::text(system.sysname, " ", system.release, " ", system.machine)},
+             {"system", text(system.sysname, " ", system.release, " ", system.machine)},
              {"hosts", context.real_nodes().nodes()}};
 #if HMOE_WITH_CUDA
   int device = 0;
@@ -64,7 +64,7 @@ json common_settings(const rank_context& context) {
 }  // namespace
 
 std::string library_version() {
-  return detail::text(HMOE_VERSION_MAJOR, ".", HMOE_VERSION_MINOR, ".", HMOE_VERSION_PATCH);
+  return text(HMOE_VERSION_MAJOR, ".", HMOE_VERSION_MINOR, ".", HMOE_VERSION_PATCH);
 }
 
 json versions() {
@@ -100,14 +100,14 @@ void write_report(const rank_context& context, const json& fields) {
   // A device, pipe or link must be written through, not replaced.
   const std::filesystem::file_status existing = std::filesystem::symlink_status(path);
   const bool replace = !std::filesystem::exists(existing) || std::filesystem::is_regular_file(existing);
-  const std::string draft = replace ? detail::text(path, ".", getpid(), ".part") : path;
+  const std::string draft = replace ? text(path, ".", getpid(), ".part") : path;
   std::ofstream file(draft);
   file << report.dump(2, ' ', false, json::error_handler_t::replace) << '\n';
   file.close();
   if (!file) {
     const std::string cause = std::generic_category().message(errno);
     if (replace) std::filesystem::remove(draft);
-    throw error(errc::backend, detail::text("could not write ", path, ": ", cause, "."));
+    throw error(errc::backend, text("could not write ", path, ": ", cause, "."));
   }
   if (replace) std::filesystem::rename(draft, path);
 }

@@ -1,4 +1,4 @@
-// The JSON file of a run. Keep this header away from nvcc, which is slow on nlohmann/json.
+// The JSON file of a run. nlohmann/json is slow to compile, so keep this header out of timed sources.
 #pragma once
 
 #include <nlohmann/json.hpp>

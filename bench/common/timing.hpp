@@ -1,4 +1,4 @@
-// Medians of the slowest rank's times, and a sign of life during long runs.
+// Medians of the slowest rank's times, and progress reports during long runs.
 #pragma once
 
 #include <algorithm>
@@ -28,7 +28,7 @@ inline double median_of_slowest(rank_context& context, const std::vector<double>
 inline std::vector<std::size_t> turn_order(std::size_t count, int iteration) {
   std::vector<std::size_t> order(count);
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, {}, [&](std::size_t which) { return detail::mix(iteration, which); });
+  std::ranges::sort(order, {}, [&](std::size_t which) { return mix(iteration, which); });
   return order;
 }
 
@@ -36,28 +36,28 @@ inline std::vector<std::size_t> turn_order(std::size_t count, int iteration) {
 class progress {
  public:
   progress(const rank_context& context, std::string what, std::int64_t steps)
-      : speaks_(context.rank() == 0), what_(std::move(what)), steps_(steps) {}
+      : prints_(context.rank() == 0), what_(std::move(what)), steps_(steps) {}
 
   void step() {
     ++done_;
-    if (!speaks_ || quiet_.elapsed() < interval || done_ == steps_) return;
+    if (!prints_ || quiet_.elapsed() < interval || done_ == steps_) return;
     quiet_ = {};
     const double left =
         total_.elapsed().count() / static_cast<double>(done_) * static_cast<double>(steps_ - done_);
-    std::cerr << detail::text("# ", what_, ": ", done_, " of ", steps_, ", about ",
-                              static_cast<std::int64_t>(left) + 1, " s left\n");
+    std::cerr << text("# ", what_, ": ", done_, " of ", steps_, ", about ",
+                      static_cast<std::int64_t>(left) + 1, " s left\n");
   }
 
  private:
   /// About when a person starts to wonder.
   static constexpr std::chrono::seconds interval{3};
 
-  bool speaks_;
+  bool prints_;
   std::string what_;
   std::int64_t steps_;
   std::int64_t done_ = 0;
-  detail::stopwatch total_;
-  detail::stopwatch quiet_;
+  stopwatch total_;
+  stopwatch quiet_;
 };
 
 }  // namespace hmoe::bench

@@ -14,6 +14,8 @@ namespace {
 constexpr int most_local_ranks = 1024;
 /// Every rank gathers every sample.
 constexpr int most_iterations = 1'000'000;
+/// In seconds: a week, which is the longest that the library takes.
+constexpr double longest_timeout = 7 * 24 * 3600;
 
 void require_built_in(const job_settings& job) {
   const auto lacks = [](const char* what, const char* instead) {
@@ -51,9 +53,13 @@ std::optional<int> parse_and_compare(CLI::App& flags, int argc, char** argv, con
     mine.program += request.get_name() == "CallForVersion" ? " --version" : " --help";
     flags.exit(request, answer);
   } catch (const CLI::ParseError& mistake) {
-    mine.mistake.emplace(errc::invalid_argument, detail::text(mistake.what(), "; see --help."));
+    mine.mistake.emplace(errc::invalid_argument, text(mistake.what(), "; see --help."));
+  } catch (const error& mistake) {
+    mine.mistake = mistake;
+  } catch (const std::bad_alloc&) {
+    mine.mistake.emplace(errc::out_of_memory, "out of host memory.");
   } catch (const std::exception& mistake) {
-    mine.mistake = detail::as_error(mistake);
+    mine.mistake.emplace(errc::backend, mistake.what());
   }
   // Without a launch, the flags may have been read but not checked.
   if (const auto status = compare_invocations(mine, will_launch ? job : job_settings(), will_launch))
@@ -124,7 +130,8 @@ void tool::add_timing_flags(int& iterations, int& warmup, int& check) {
 
 void tool::check_settings() {
   if (settings_.device.empty()) settings_.device = settings_.transport == "nccl" ? "cuda" : "host";
-  detail::check_timeout(std::chrono::duration<double>(settings_.timeout));
+  if (!(settings_.timeout > 0 && settings_.timeout <= longest_timeout))
+    refuse("timeout is ", settings_.timeout, " s; it must be above 0 and at most ", longest_timeout, " s.");
   if (settings_.transport == "mpi" && settings_.ranks != 0)
     refuse("--ranks is for --transport threads or nccl; mpirun -n sets the number of MPI ranks.");
   if (settings_.ranks == 0 &&

@@ -1,4 +1,4 @@
-// A tool's command line. Keep this header away from nvcc, which is slow on CLI11.
+// A tool's command line. CLI11 is slow to compile, so only a tool's main.cpp includes this.
 #pragma once
 
 #include <CLI/CLI.hpp>

@@ -48,8 +48,7 @@ struct token_batch {
 
   /// Of a token on its way out.
   std::int64_t wire_bytes() const {
-    return settings.fp8() ? detail::fp8_row{settings.hidden}.bytes()
-                          : settings.hidden * std::int64_t{sizeof(T)};
+    return settings.fp8() ? work.fp8_rows().bytes : settings.hidden * std::int64_t{sizeof(T)};
   }
 
   /// For this layer on one rank; `exchange` is left to the caller.

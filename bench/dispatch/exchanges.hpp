@@ -6,6 +6,7 @@
 
 #include "common/native.hpp"
 #include "dispatch/batch.hpp"
+#include "dispatch/byte_run.hpp"
 
 namespace hmoe::bench {
 
@@ -89,20 +90,23 @@ class library_exchange final : public token_exchange<T> {
 };
 
 /// What FastMoE and Megatron-LM do: sort by expert, exchange counts, send a row per choice through the
-/// transport's own all-to-all, regroup by expert, and the same way back. The local steps use hmoe's own
-/// fastest kernels.
-template <class T, class Executor>
+/// transport's own all-to-all, regroup by expert, and the same way back. hmoe's own kernels sort the
+/// rows and sum them.
+template <class T, class Device>
 class baseline_exchange final : public token_exchange<T> {
+  using executor = typename Device::executor;
+
  public:
-  baseline_exchange(const token_batch<T, Executor>& batch, std::int64_t most_rows)
-      : batch_(batch),
+  baseline_exchange(const Device& device, const token_batch<T, executor>& batch, std::int64_t most_rows)
+      : device_(device),
+        batch_(batch),
         sorted_(batch, make_dispatcher<T>(batch.exec, exact(batch.options())), false),
         native_(batch.context, batch.exec),
         even_(placement::even(batch.settings.experts, batch.context.size())),
         ranks_(batch.context.size()),
         most_local_(std::ssize(even_.experts_of(0))),
         row_bytes_(batch.settings.hidden * std::int64_t{sizeof(T)}),
-        packed_bytes_(batch.settings.fp8() ? detail::fp8_row{batch.settings.hidden}.bytes() : 0),
+        packed_bytes_(batch.work.fp8_rows().bytes),
         by_source_(batch.exec, most_rows * std::max(row_bytes_, packed_bytes_)),
         quantized_(batch.exec, most_rows * packed_bytes_),
         rows_(batch.exec, most_rows * batch.settings.hidden),
@@ -112,9 +116,7 @@ class baseline_exchange final : public token_exchange<T> {
         sent_(ranks_),
         received_(ranks_),
         offsets_(experts().size() + 1),
-        lists_(backend_of(batch.exec).host_memory(),
-               regroupings * ranks_ * most_local_ * std::int64_t{sizeof(detail::block_copy)},
-               "the baseline") {}
+        lists_(batch.exec, regroupings * ranks_ * most_local_, memory_kind::staging) {}
 
   void dispatch() override {
     sorted_.dispatch();
@@ -164,14 +166,13 @@ class baseline_exchange final : public token_exchange<T> {
         counts_[peer * most_local_ + slot] = theirs[slot + 1] - theirs[slot];
       sent_[peer] = theirs.back() - theirs.front();
     }
-    auto& backend = backend_of(batch_.exec);
     const std::int64_t block_bytes = most_local_ * std::int64_t{sizeof(std::int32_t)};
     std::int32_t* const arrived = count_blocks_.data() + counts_.size();
-    backend.copy(count_blocks_.data(), counts_.data(), ranks_ * block_bytes);
+    copy_bytes(batch_.exec, count_blocks_.data(), counts_.data(), ranks_ * block_bytes);
     native_.all_to_all(count_blocks_.data(), arrived, block_bytes);
     native_.synchronize();
-    backend.copy(counts_.data(), arrived, ranks_ * block_bytes);
-    backend.synchronize();
+    copy_bytes(batch_.exec, counts_.data(), arrived, ranks_ * block_bytes);
+    wait_for(batch_.exec);
     std::ranges::fill(received_, 0);
     for (std::size_t slot = 0; slot < experts().size(); ++slot) {
       offsets_[slot + 1] = offsets_[slot];
@@ -184,7 +185,7 @@ class baseline_exchange final : public token_exchange<T> {
 
   /// Between [source][expert] and [expert][source], a run of rows at a time.
   void regroup(void* by_expert, std::int64_t bytes, bool outward) {
-    auto* const list = lists_.data<detail::block_copy>() + lists_used_++ * ranks_ * most_local_;
+    byte_run* const list = lists_.data() + lists_used_++ * ranks_ * most_local_;
     cursors_.assign(offsets_.begin(), offsets_.end());
     std::byte* in_source_order = by_source_.data();
     std::int64_t runs = 0;
@@ -193,14 +194,14 @@ class baseline_exchange final : public token_exchange<T> {
       for (std::size_t slot = 0; slot < experts().size(); ++slot) {
         const std::int32_t rows = counts_[peer * most_local_ + slot];
         std::byte* const in_expert_order = static_cast<std::byte*>(by_expert) + cursors_[slot] * bytes;
-        list[runs++] = outward ? detail::block_copy{in_expert_order, in_source_order, rows * bytes}
-                               : detail::block_copy{in_source_order, in_expert_order, rows * bytes};
+        list[runs++] = outward ? byte_run{in_expert_order, in_source_order, rows * bytes}
+                               : byte_run{in_source_order, in_expert_order, rows * bytes};
         cursors_[slot] += rows;
         in_source_order += rows * bytes;
         longest = std::max(longest, rows * bytes);
       }
     }
-    copy_blocks(backend_of(batch_.exec), runs, longest, detail::listed_block{list});
+    device_.copy_runs(list, runs, longest);
   }
 
   void send_out(const void* sorted, void* by_expert, std::int64_t bytes) {
@@ -212,9 +213,10 @@ class baseline_exchange final : public token_exchange<T> {
     native_.all_to_all_v(by_source_.data(), received_, sorted, sent_, row_bytes_);
   }
 
-  const token_batch<T, Executor>& batch_;
-  library_exchange<T, Executor> sorted_;
-  native_exchange<Executor> native_;
+  const Device& device_;
+  const token_batch<T, executor>& batch_;
+  library_exchange<T, executor> sorted_;
+  native_exchange<executor> native_;
   placement even_;
   int ranks_;
   std::int64_t most_local_;
@@ -230,7 +232,7 @@ class baseline_exchange final : public token_exchange<T> {
   std::vector<int> received_;
   std::vector<std::int32_t> offsets_;
   std::vector<std::int32_t> cursors_;
-  detail::memory_block lists_;
+  buffer<byte_run> lists_;
   std::int64_t lists_used_ = 0;
   T* sorted_gradient_ = nullptr;
 };

@@ -25,32 +25,15 @@ struct matrix_product {
   int b_stride() const { return transpose_b ? inner : columns; }
 };
 
-template <class From, class To>
-struct convert_values {
-  const From* from;
-  To* to;
-  HMOE_HOST_DEVICE void operator()(std::int64_t i) const { to[i] = To(static_cast<float>(from[i])); }
-};
-
-/// Zeroes `values` where `gate` is not positive: ReLU, and its backward.
-template <class T>
-struct keep_where_positive {
-  const T* gate;
-  T* values;
-  HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
-    values[i] = static_cast<float>(gate[i]) > 0 ? values[i] : T(0.0F);
-  }
-};
-
 template <class T, class Device>
-class expert_bank {
+class expert_layers {
  public:
   /// What the products run in.
   using number = typename Device::template number<T>;
 
   /// `most_rows` is over all parts of a step; the first slots hold `experts`.
-  expert_bank(const Device& device, const layer_settings& settings, const workload& work,
-              std::span<const std::int32_t> experts, std::int64_t slots, std::int64_t most_rows)
+  expert_layers(const Device& device, const layer_settings& settings, const workload& work,
+                std::span<const std::int32_t> experts, std::int64_t slots, std::int64_t most_rows)
       : device_(device),
         hidden_(static_cast<int>(settings.hidden)),
         width_(static_cast<int>(settings.expert_width)),
@@ -74,7 +57,7 @@ class expert_bank {
     return gradients_.matrix(size()).slice(0, slots);
   }
   void clear_gradients() {
-    backend_of(device_.exec).zero(gradients_.data(), gradients_.view().size * std::int64_t{sizeof(number)});
+    zero_bytes(device_.exec, gradients_.data(), gradients_.view().size * std::int64_t{sizeof(number)});
   }
 
   /// `first_row` is where this part's activations are kept for the backward pass.
@@ -83,8 +66,7 @@ class expert_bank {
       convert(input + at.start * hidden_, at.inputs, at.rows);
       device_.multiply(
           matrix_product<number>{at.inputs, false, at.first, false, at.inner, at.rows, width_, hidden_});
-      run(backend_of(device_.exec),
-          detail::each(std::int64_t{at.rows} * width_, keep_where_positive<number>{at.inner, at.inner}));
+      device_.keep_where_positive(at.inner, at.inner, std::int64_t{at.rows} * width_);
       device_.multiply(
           matrix_product<number>{at.inner, false, at.second, false, outer_.data(), at.rows, hidden_, width_});
       convert(outer_.data(), output + at.start * hidden_, at.rows);
@@ -101,8 +83,7 @@ class expert_bank {
                                               first_gradient + size() / 2, width_, hidden_, at.rows, true});
       device_.multiply(matrix_product<number>{outer_.data(), false, at.second, true, inner_gradient, at.rows,
                                               width_, hidden_});
-      run(backend_of(device_.exec), detail::each(std::int64_t{at.rows} * width_,
-                                                 keep_where_positive<number>{at.inner, inner_gradient}));
+      device_.keep_where_positive(at.inner, inner_gradient, std::int64_t{at.rows} * width_);
       device_.multiply(matrix_product<number>{at.inputs, true, inner_gradient, false, first_gradient, hidden_,
                                               width_, at.rows, true});
       device_.multiply(matrix_product<number>{inner_gradient, false, at.first, true, outer_.data(), at.rows,
@@ -118,9 +99,9 @@ class expert_bank {
                                          width_,         hidden_};
     double seconds = 0;
     for (int pass = 0; pass < 2; ++pass) {  // the first warms up
-      const detail::stopwatch watch;
+      const stopwatch watch;
       device_.multiply(product);
-      backend_of(device_.exec).synchronize();
+      wait_for(device_.exec);
       seconds = watch.elapsed().count();
     }
     return static_cast<double>(rows * size()) / seconds;
@@ -151,7 +132,7 @@ class expert_bank {
 
   template <class From, class To>
   void convert(const From* from, To* to, std::int64_t rows) const {
-    run(backend_of(device_.exec), detail::each(rows * hidden_, convert_values<From, To>{from, to}));
+    device_.convert(from, to, rows * hidden_);
   }
 
   const Device& device_;

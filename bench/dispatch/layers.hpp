@@ -18,39 +18,39 @@ class plain_layer {
       : exchange_(std::move(exchange)),
         training_(batch.settings.backward),
         slots_(std::ssize(exchange_->experts())),
-        bank_(device, batch.settings, batch.work, exchange_->experts(), slots_, rows) {}
+        experts_(device, batch.settings, batch.work, exchange_->experts(), slots_, rows) {}
 
   void step() {
     exchange_->dispatch();
     const std::span<const std::int32_t> offsets = exchange_->offsets();
-    bank_.forward(offsets, 0, exchange_->rows().data, exchange_->rows().data);
+    experts_.forward(offsets, 0, exchange_->rows().data, exchange_->rows().data);
     exchange_->combine();
     if (training_) {
-      bank_.clear_gradients();
+      experts_.clear_gradients();
       T* const gradient = exchange_->combine_backward().data;
-      bank_.backward(offsets, 0, gradient, gradient);
+      experts_.backward(offsets, 0, gradient, gradient);
       exchange_->dispatch_backward();
     }
     exchange_->synchronize();
   }
 
-  auto gradients() const { return bank_.gradients(slots_); }
+  auto gradients() const { return experts_.gradients(slots_); }
 
  private:
   std::shared_ptr<token_exchange<T>> exchange_;
   bool training_;
   std::int64_t slots_;
-  expert_bank<T, Device> bank_;
+  expert_layers<T, Device> experts_;
 };
 
 /// Everything that shadowing costs is inside the step: counting, choosing, and moving weights and gradients.
 template <class T, class Device>
-class switched_layer {
+class optimized_layer {
   using executor = typename Device::executor;
-  using number = typename expert_bank<T, Device>::number;
+  using number = typename expert_layers<T, Device>::number;
 
  public:
-  switched_layer(const Device& device, const token_batch<T, executor>& batch, dispatcher_options options)
+  optimized_layer(const Device& device, const token_batch<T, executor>& batch, dispatcher_options options)
       : batch_(batch),
         settings_(batch.settings),
         base_(batch.work.base_placement()),
@@ -66,8 +66,8 @@ class switched_layer {
     moe_.emplace(batch.context.template make_dispatcher<T>(batch.exec, options));
     moe_->set_placement(base_);
     const std::int64_t rows = options.max_inbox_rows * settings_.parts;
-    bank_.emplace(device, settings_, batch.work, base_.experts_of(rank()),
-                  detail::ceil_div(settings_.experts, ranks_.size()) + options.spare_slots, rows);
+    experts_.emplace(device, settings_, batch.work, base_.experts_of(rank()),
+                     ceil_div(settings_.experts, ranks_.size()) + options.spare_slots, rows);
     outputs_ = {batch.exec, settings_.backward ? rows * settings_.hidden : 0};
     if (settings_.shadow) find_rates(rows);
   }
@@ -79,12 +79,12 @@ class switched_layer {
       first_rows_[part + 1] = first_rows_[part] + parts_[part].inbox_rows();
     forward_parts(*moe_, parts_, batch_.rows(batch_.x), batch_.rows(batch_.y),
                   [&](int part, const inbox<T>& input, matrix_view<T> output) {
-                    bank_->forward(parts_[part].host_offsets(), first_rows_[part], input.rows().data,
-                                   output.data);
+                    experts_->forward(parts_[part].host_offsets(), first_rows_[part], input.rows().data,
+                                      output.data);
                     if (!settings_.backward) return;
                     const matrix_view<T> kept = batch_.rows(outputs_).slice(first_rows_[part], output.rows);
-                    backend_of(batch_.exec)
-                        .copy(kept.data, output.data, output.rows * output.columns * std::int64_t{sizeof(T)});
+                    copy_bytes(batch_.exec, kept.data, output.data,
+                               output.rows * output.columns * std::int64_t{sizeof(T)});
                     saved_[part] = kept;
                   });
     if (settings_.backward) backward();
@@ -101,8 +101,8 @@ class switched_layer {
   /// Collective. As the plain layer has them.
   buffer<number> gradients_by_even_placement() {
     const placement even = placement::even(settings_.experts, ranks_.size());
-    buffer<number> moved(batch_.exec, slots(even) * bank_->size());
-    moe_->move_experts(base_, bank_->gradients(slots(base_)), even, moved.matrix(bank_->size()));
+    buffer<number> moved(batch_.exec, slots(even) * experts_->size());
+    moe_->move_experts(base_, experts_->gradients(slots(base_)), even, moved.matrix(experts_->size()));
     moe_->synchronize();
     return moved;
   }
@@ -115,9 +115,9 @@ class switched_layer {
     std::int64_t most = 1;
     for (int part = 0; part < settings_.parts; ++part) {
       most = std::max(
-          most, std::ranges::max(dispatch_traffic<T>(options, batch_.work.ids_by_rank(settings_.parts, part),
-                                                     {.placement = base_})
-                                     .rank_rows));
+          most,
+          std::ranges::max(
+              dispatch_traffic<T>(options, batch_.work.ids_of_part(part), {.placement = base_}).rank_rows));
     }
     // Shadows bring a rank at most an equal share of their rows.
     return most + (settings_.shadow ? options.max_tokens * settings_.top_k + settings_.shadow_slots : 0);
@@ -128,7 +128,7 @@ class switched_layer {
     // Without the type, nvcc 13.0 drops the designators of an assignment in a template.
     model_ = shadow_options{.max_shadows = settings_.shadow_slots,
                             .hidden = settings_.hidden,
-                            .expert_parameters = bank_->size(),
+                            .expert_parameters = experts_->size(),
                             .element_bytes = sizeof(T),
                             .parameter_bytes = sizeof(number),
                             .flops_per_second = settings_.flops_per_second,
@@ -137,7 +137,7 @@ class switched_layer {
     constexpr std::int64_t telling_rows = 256;  // enough for a product to reach its rate
     if (model_.flops_per_second == 0)
       model_.flops_per_second = std::ranges::min(
-          batch_.context.gather(std::vector{bank_->measure_flops(std::min(rows, telling_rows))}));
+          batch_.context.gather(std::vector{experts_->measure_flops(std::min(rows, telling_rows))}));
     if (model_.bytes_per_second != 0) return;
     const link_costs costs = ranks_.calibrate();
     const int nodes = ranks_.topology().nodes();
@@ -152,20 +152,20 @@ class switched_layer {
     const placement table =
         shadowed_placement(std::vector<double>(counts.begin(), counts.end()), base_, model_);
     moe_->set_placement(table);
-    moe_->move_experts(base_, bank_->parameters(slots(base_)), table, bank_->parameters(slots(table)));
+    moe_->move_experts(base_, experts_->parameters(slots(base_)), table, experts_->parameters(slots(table)));
   }
 
   void backward() {
-    bank_->clear_gradients();
+    experts_->clear_gradients();
     backward_parts(
         *moe_, parts_, batch_.rows(batch_.dy), batch_.rows(batch_.dx),
         [&](int part, const inbox<T>& gradient, matrix_view<T> input_gradient) {
-          bank_->backward(parts_[part].host_offsets(), first_rows_[part], gradient.rows().data,
-                          input_gradient.data);
+          experts_->backward(parts_[part].host_offsets(), first_rows_[part], gradient.rows().data,
+                             input_gradient.data);
         },
         saved_, batch_.dweights.matrix(settings_.top_k));
-    moe_->sum_replicas(moe_->placement(), bank_->gradients(slots(moe_->placement())), base_,
-                       bank_->gradients(slots(base_)));
+    moe_->sum_replicas(moe_->placement(), experts_->gradients(slots(moe_->placement())), base_,
+                       experts_->gradients(slots(base_)));
   }
 
   const token_batch<T, executor>& batch_;
@@ -174,7 +174,7 @@ class switched_layer {
   communicator<executor> ranks_;
   buffer<std::int32_t> counts_;
   buffer<T> outputs_;
-  std::optional<expert_bank<T, Device>> bank_;
+  std::optional<expert_layers<T, Device>> experts_;
   std::optional<dispatcher<T, executor>> moe_;
   shadow_options model_;
   std::vector<plan> parts_;

@@ -1,4 +1,5 @@
 // hmoe-dispatch: plan, dispatch and combine, beside a baseline and the limit.
+#include <cctype>
 #include <cstdio>
 
 #include "common/models.hpp"
@@ -21,7 +22,8 @@ void add_flags(tool& command, layer_settings& settings, std::string& model) {
   for (const model_shape& shape : known_models) models[shape.name] = shape.name;
   const auto same_spelling = [](std::string name) {
     std::erase_if(name, [](char letter) { return letter == '-' || letter == '_' || letter == '.'; });
-    return CLI::detail::to_lower(name);
+    for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+    return name;
   };
   const auto up_to = [](std::int64_t most, std::int64_t least = 1) { return CLI::Range(least, most); };
   std::string names;
@@ -83,7 +85,7 @@ void add_flags(tool& command, layer_settings& settings, std::string& model) {
       ->needs(shadow);
   flags.add_option("--replicas", settings.replicas, "Balance the load with this many extra slots")
       ->check(up_to(limits::experts, 0));
-  flags.parse_complete_callback([&] { command.settings().uses_split_calls = settings.has_switches(); });
+  flags.parse_complete_callback([&] { command.settings().uses_split_calls = settings.has_optimizations(); });
 }
 
 /// The file sets the number of experts. `model` gives what the flags leave out, and is null unless named.
@@ -92,7 +94,7 @@ array<float> take_logits(layer_settings& settings, const model_shape* model, con
   refuse_overwriting("--json", job.json, settings.logits);
   array<float> logits = read_recorded_logits(settings.logits);
   const std::int64_t experts = logits.shape[1];
-  const std::string found = detail::text(settings.logits, " has logits for ", experts, " experts");
+  const std::string found = text(settings.logits, " has logits for ", experts, " experts");
   if (settings.experts != 0 && settings.experts != experts)
     refuse("--experts is ", settings.experts, ", but ", found, ".");
   if (settings.experts == 0 && model != nullptr && model->experts != experts) {
@@ -119,7 +121,8 @@ void complete(layer_settings& settings, const std::string& model, const job_sett
   if (settings.hidden == 0) settings.hidden = shape->hidden;
   if (settings.top_k > settings.experts)
     refuse("--top-k is ", settings.top_k, ", but there are only ", settings.experts, " experts.");
-  detail::require_in_range("--tokens", settings.tokens, 0, limits::rows / settings.top_k);
+  if (const std::int64_t most = limits::rows / settings.top_k; settings.tokens > most)
+    refuse("--tokens is ", settings.tokens, "; it must be from 0 to ", most, ".");
   if (!(settings.skew >= 0)) refuse("--skew is ", settings.skew, "; it must be a number from 0 up.");
   if (settings.graph && !job.on_gpu()) refuse("--graph needs --device cuda.");
   if (settings.fp8() && settings.expert_width > 0)
@@ -141,20 +144,20 @@ std::int64_t busiest_node_bytes(const traffic& sent, const topology& nodes) {
 }
 
 void print_table(const rank_context& context, const layer_settings& settings, const layer_findings& found) {
-  std::puts(detail::text("# ", context.size(), " ranks on ", context.nodes().nodes(), " nodes, ",
-                         context.settings().transport, ", ", context.settings().device, "; ",
-                         settings.experts, " experts, top ", settings.top_k, ", width ", settings.hidden,
-                         ", ", settings.dtype, ", ", settings.tokens, " tokens per rank")
+  std::puts(text("# ", context.size(), " ranks on ", context.nodes().nodes(), " nodes, ",
+                 context.settings().transport, ", ", context.settings().device, "; ", settings.experts,
+                 " experts, top ", settings.top_k, ", width ", settings.hidden, ", ", settings.dtype, ", ",
+                 settings.tokens, " tokens per rank")
                 .c_str());
   if (!settings.logits.empty()) {
-    std::puts(detail::text("# routed by the ", std::ssize(settings.recorded_ids) / settings.top_k,
-                           " tokens of ", settings.logits)
+    std::puts(text("# routed by the ", std::ssize(settings.recorded_ids) / settings.top_k, " tokens of ",
+                   settings.logits)
                   .c_str());
   }
   std::printf("%-10s %13s %13s %14s %13s %6s", "algorithm", "dispatch (us)", "combine (us)", "network bytes",
               "busiest/mean", "wrong");
   if (settings.expert_width > 0) std::printf(" %13s", "layer (us)");
-  if (settings.has_switches()) std::printf(" %13s %9s", "plain (us)", "shadowed");
+  if (settings.has_optimizations()) std::printf(" %13s %9s", "plain (us)", "shadowed");
   std::puts("");
   const double mean_rows = std::max(1.0, static_cast<double>(settings.tokens * settings.top_k));
   for (const layer_result& result : found.results) {
@@ -163,7 +166,7 @@ void print_table(const rank_context& context, const layer_settings& settings, co
                 static_cast<double>(std::ranges::max(result.sent.rank_rows)) / mean_rows,
                 settings.check != 0 ? std::to_string(result.wrong).c_str() : "-");
     if (settings.expert_width > 0) std::printf(" %13.1f", result.layer_us);
-    if (settings.has_switches())
+    if (settings.has_optimizations())
       std::printf(" %13.1f %9lld", result.plain_layer_us, static_cast<long long>(result.shadowed));
     std::puts("");
   }

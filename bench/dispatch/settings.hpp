@@ -36,7 +36,7 @@ struct layer_settings {
 
   bool fp8() const { return dtype == "fp8"; }
   /// Whether the layer differs from the plain one, which is then timed beside it.
-  bool has_switches() const { return expert_width > 0 && (parts > 1 || shadow || replicas > 0); }
+  bool has_optimizations() const { return expert_width > 0 && (parts > 1 || shadow || replicas > 0); }
 };
 
 struct layer_result {

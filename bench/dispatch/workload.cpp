@@ -8,21 +8,21 @@
 namespace hmoe::bench {
 namespace {
 
-/// k distinct experts per token, expert e with a weight of (e + 1)^-skew: the k first to finish a race of
-/// exponentials.
+/// k distinct experts per token, expert e with a weight of (e + 1)^-skew: those with the k smallest
+/// of exponential draws, each divided by its expert's weight.
 std::vector<std::int32_t> draw_ids(const layer_settings& settings, int rank) {
   std::mt19937_64 random(rank);
-  std::exponential_distribution<double> race;
-  std::vector<double> slowness(settings.experts);
+  std::exponential_distribution<double> exponential;
+  std::vector<double> inverse_weights(settings.experts);
   for (std::int64_t expert = 0; expert < settings.experts; ++expert)
-    slowness[expert] = std::pow(static_cast<double>(expert + 1), settings.skew);
-  std::vector<std::pair<double, std::int32_t>> finishes(settings.experts);
+    inverse_weights[expert] = std::pow(static_cast<double>(expert + 1), settings.skew);
+  std::vector<std::pair<double, std::int32_t>> draws(settings.experts);
   std::vector<std::int32_t> ids;
   for (std::int64_t token = 0; token < settings.tokens; ++token) {
     for (std::int32_t expert = 0; expert < settings.experts; ++expert)
-      finishes[expert] = {race(random) * slowness[expert], expert};
-    std::partial_sort(finishes.begin(), finishes.begin() + settings.top_k, finishes.end());
-    for (std::int64_t choice = 0; choice < settings.top_k; ++choice) ids.push_back(finishes[choice].second);
+      draws[expert] = {exponential(random) * inverse_weights[expert], expert};
+    std::partial_sort(draws.begin(), draws.begin() + settings.top_k, draws.end());
+    for (std::int64_t choice = 0; choice < settings.top_k; ++choice) ids.push_back(draws[choice].second);
   }
   return ids;
 }
@@ -42,6 +42,50 @@ std::vector<double> count_loads(const std::vector<std::int32_t>& ids, std::int64
   return loads;
 }
 
+/// Where `plan_parts` starts each part of a rank's tokens, followed by their number. A dispatcher of one rank
+/// and one expert is asked, since the cuts depend on neither.
+std::vector<std::int64_t> find_part_starts(const layer_settings& settings, std::int64_t most_tokens) {
+  if (settings.parts == 1) return {0, settings.tokens};
+  auto moe = make_dispatcher<float>(host_executor(),
+                                    {.experts = 1, .top_k = 1, .hidden = 1, .max_tokens = most_tokens});
+  std::vector<std::int32_t> ids(settings.tokens);
+  std::vector<float> weights(settings.tokens);
+  std::vector<plan> parts(settings.parts);
+  plan_parts(moe, routing{{ids.data(), settings.tokens, 1}, {weights.data(), settings.tokens, 1}}, parts);
+  std::vector<std::int64_t> starts{0};
+  for (const plan& part : parts) starts.push_back(starts.back() + part.tokens());
+  return starts;
+}
+
+/// Dispatches one token, and looks at its inbox.
+fp8_layout find_fp8_layout(std::int64_t hidden) {
+  auto moe = make_dispatcher<bfloat16>(host_executor(),
+                                       {.experts = 1, .top_k = 1, .hidden = hidden, .max_tokens = 1});
+  std::int32_t id = 0;
+  float weight = 1;
+  const std::vector<bfloat16> token(hidden);
+  const inbox<float8_e4m3> packed =
+      moe.dispatch_fp8(moe.plan(routing{{&id, 1, 1}, {&weight, 1, 1}}), matrix_view{token.data(), 1, hidden});
+  return {.scales_offset = reinterpret_cast<const float8_e4m3*>(packed.scales().data) - packed.rows().data,
+          .bytes = packed.rows().stride};
+}
+
+/// One message between each pair of ranks that has `bytes(from, to)` to send.
+template <class Bytes>
+traffic direct_traffic(const topology& nodes, const Bytes& bytes) {
+  traffic sum;
+  for (int from = 0; from < nodes.ranks(); ++from) {
+    for (int to = 0; to < nodes.ranks(); ++to) {
+      if (from == to || bytes(from, to) == 0) continue;
+      sum.links.push_back({.from = from, .to = to, .messages = 1, .bytes = bytes(from, to)});
+      if (nodes.node_of(from) == nodes.node_of(to)) continue;
+      ++sum.network_messages;
+      sum.network_bytes += bytes(from, to);
+    }
+  }
+  return sum;
+}
+
 }  // namespace
 
 workload::workload(rank_context& context, const layer_settings& settings)
@@ -53,19 +97,26 @@ workload::workload(rank_context& context, const layer_settings& settings)
       loads_(count_loads(ids_, settings.experts)),
       base_(settings.replicas == 0
                 ? placement::even(settings.experts, context.size())
-                : balanced_placement(loads_, nodes_, {.slots = settings.experts + settings.replicas})) {}
+                : balanced_placement(loads_, nodes_, {.slots = settings.experts + settings.replicas})),
+      part_starts_(find_part_starts(settings, most_tokens_of_a_part())),
+      fp8_rows_(settings.fp8() ? find_fp8_layout(settings.hidden) : fp8_layout{}) {}
 
 std::vector<std::int32_t> workload::own_ids() const {
   const std::int64_t count = settings_.tokens * settings_.top_k;
   return {ids_.begin() + rank_ * count, ids_.begin() + (rank_ + 1) * count};
 }
 
-std::vector<matrix_view<const std::int32_t>> workload::ids_by_rank(int parts, int part) const {
+std::vector<matrix_view<const std::int32_t>> workload::ids_by_rank() const {
   const matrix_view<const std::int32_t> all{ids_.data(), nodes_.ranks() * settings_.tokens, settings_.top_k};
-  const detail::part_cuts cuts{settings_.tokens, parts, most_tokens_of_a_part()};
   std::vector<matrix_view<const std::int32_t>> views(nodes_.ranks());
   for (int rank = 0; rank < nodes_.ranks(); ++rank)
-    views[rank] = cuts.of(all.slice(rank * settings_.tokens, settings_.tokens), part);
+    views[rank] = all.slice(rank * settings_.tokens, settings_.tokens);
+  return views;
+}
+
+std::vector<matrix_view<const std::int32_t>> workload::ids_of_part(int part) const {
+  std::vector<matrix_view<const std::int32_t>> views = ids_by_rank();
+  for (auto& view : views) view = view.slice(part_starts_[part], part_starts_[part + 1] - part_starts_[part]);
   return views;
 }
 
@@ -91,35 +142,34 @@ std::int64_t workload::remote_visits() const {
 
 layer_traffic workload::traffic_per_choice(std::int64_t row_bytes_out, std::int64_t row_bytes_back) const {
   const std::vector<int> owners = even_owners();
-  const exchange_options options{.topology = nodes_};
-  detail::traffic_meter out(options);
-  detail::traffic_meter back(options);
+  std::vector<std::vector<std::int64_t>> rows(nodes_.ranks(), std::vector<std::int64_t>(nodes_.ranks()));
   std::vector<std::int64_t> rank_rows(nodes_.ranks());
   const std::int64_t choices = settings_.tokens * settings_.top_k;
   for (int source = 0; source < nodes_.ranks(); ++source) {
-    std::vector<std::int64_t> rows(nodes_.ranks());
-    for (std::int64_t i = 0; i < choices; ++i) ++rows[owners[ids_[source * choices + i]]];
-    for (int owner = 0; owner < nodes_.ranks(); ++owner) {
-      out.message(source, owner, rows[owner] * row_bytes_out);
-      back.message(owner, source, rows[owner] * row_bytes_back);
-      rank_rows[owner] += rows[owner];
+    for (std::int64_t i = 0; i < choices; ++i) {
+      const int owner = owners[ids_[source * choices + i]];
+      ++rows[source][owner];
+      ++rank_rows[owner];
     }
   }
-  return {.dispatch = out.total(), .combine = back.total(), .rank_rows = rank_rows};
+  return {
+      .dispatch = direct_traffic(nodes_, [&](int from, int to) { return rows[from][to] * row_bytes_out; }),
+      .combine = direct_traffic(nodes_, [&](int from, int to) { return rows[to][from] * row_bytes_back; }),
+      .rank_rows = rank_rows};
 }
 
 float workload::weight(std::int64_t token, std::int64_t choice) const {
-  return detail::mix(detail::mix(rank_, token), -1 - choice) % 2 == 0 ? 0.25F : 0.125F;
+  return mix(mix(rank_, token), -1 - choice) % 2 == 0 ? 0.25F : 0.125F;
 }
 
 float workload::token_value(std::int64_t token, std::int64_t column) const {
   constexpr std::array values{-2.0F, -1.0F, -0.5F, -0.25F, 0.25F, 0.5F, 1.0F, 2.0F};
-  return values[detail::mix(detail::mix(rank_, token), column) % values.size()];
+  return values[mix(mix(rank_, token), column) % values.size()];
 }
 
 float workload::mark(std::int32_t expert, std::int64_t column) {
   constexpr int bits = 64;
-  return (detail::mix(0, expert) >> (column % bits)) % 2 == 0 ? 1 : -1;
+  return (mix(0, expert) >> (column % bits)) % 2 == 0 ? 1 : -1;
 }
 
 std::int64_t workload::wrong_marked_tokens(const std::vector<float>& output) const {
@@ -151,7 +201,7 @@ float workload::parameter(std::int32_t expert, std::int64_t index) const {
   constexpr int levels = 8;
   const std::int64_t inputs =
       index < settings_.hidden * settings_.expert_width ? settings_.hidden : settings_.expert_width;
-  const auto level = static_cast<float>(detail::mix(expert, index) % levels) - (levels - 1) / 2.0F;
+  const auto level = static_cast<float>(mix(expert, index) % levels) - (levels - 1) / 2.0F;
   return level /
          static_cast<float>(std::uint64_t{2} << (std::bit_width(static_cast<std::uint64_t>(inputs)) / 2));
 }

@@ -8,17 +8,26 @@
 
 namespace hmoe::bench {
 
+/// How the library packs a row in FP8: its values, and then its scales.
+struct fp8_layout {
+  std::int64_t scales_offset = 0;
+  std::int64_t bytes = 0;
+};
+
 class workload {
  public:
   /// Collective.
   workload(rank_context& context, const layer_settings& settings);
 
   std::vector<std::int32_t> own_ids() const;
-  /// Of all ranks; or of their part-th parts.
-  std::vector<matrix_view<const std::int32_t>> ids_by_rank(int parts = 1, int part = 0) const;
+  std::vector<matrix_view<const std::int32_t>> ids_by_rank() const;
+  /// Each rank's ids in one part of the pipeline.
+  std::vector<matrix_view<const std::int32_t>> ids_of_part(int part) const;
+  /// All zeros unless the rows travel in FP8.
+  const fp8_layout& fp8_rows() const { return fp8_rows_; }
   /// What lets `plan_parts` cut as it prefers.
   std::int64_t most_tokens_of_a_part() const {
-    return detail::ceil_div(settings_.tokens, std::max(settings_.parts - 1, 1));
+    return ceil_div(settings_.tokens, std::max(settings_.parts - 1, 1));
   }
   const std::vector<double>& expert_loads() const { return loads_; }
   /// The even one, or the balancer's for `--replicas`.
@@ -57,6 +66,8 @@ class workload {
   std::vector<std::int32_t> ids_;
   std::vector<double> loads_;
   placement base_;
+  std::vector<std::int64_t> part_starts_;
+  fp8_layout fp8_rows_;
 };
 
 /// How many runs of `width` values differ from the expected ones by more than rounding.

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include <hmoe/detail/all_to_all/schedule.hpp>
+#include <hmoe/exchange/options.hpp>
 
 #include "doctor/facts.hpp"
 #include "doctor/finding.hpp"
@@ -29,10 +29,11 @@ inline std::set<int> peers_of(const topology& nodes, algorithm scheme, int rank)
   const bool all = scheme == algorithm::flat || scheme == algorithm::automatic;
   for (int other = 0; other < nodes.ranks(); ++other) {
     if (all || nodes.node_of(other) == nodes.node_of(rank)) peers.insert(other);
-    const int crossing = scheme == algorithm::leader ? 1 : 0;  // the stage that uses the network
+    // Between nodes, a rank sends to those of its own local index, wrapping around on a smaller node.
     const auto sends = [&](int from, int to) {
+      const auto their_ranks = std::ssize(nodes.ranks_of(nodes.node_of(to)));
       return (scheme == algorithm::rail || nodes.local_index(from) == 0) &&
-             detail::next_holder(nodes, scheme, crossing, from, to) == to;
+             nodes.local_index(from) % their_ranks == nodes.local_index(to);
     };
     if (!all && (sends(rank, other) || sends(other, rank))) peers.insert(other);
   }
@@ -64,8 +65,7 @@ class diagnosis {
 
   int ranks() const { return job_.machines.ranks(); }
   std::string name(const std::vector<int>& some) const {
-    return ranks() > 1 && std::ssize(some) == ranks() ? "every rank"
-                                                      : detail::name_ranks(some, job_.machines);
+    return ranks() > 1 && std::ssize(some) == ranks() ? "every rank" : bench::name_ranks(some, job_.machines);
   }
   std::span<const int> neighbours(int rank) const {
     return job_.machines.ranks_of(job_.machines.node_of(rank));
@@ -81,13 +81,13 @@ class diagnosis {
     std::vector<int> everyone(ranks());
     std::iota(everyone.begin(), everyone.end(), 0);
     found_.push_back({severity::ok, "nodes",
-                      detail::text("ranks ", ranks(), ", nodes ", job_.machines.nodes(), ": ",
-                                   detail::name_ranks(everyone, job_.machines), ".")});
+                      bench::text("ranks ", ranks(), ", nodes ", job_.machines.nodes(), ": ",
+                                  bench::name_ranks(everyone, job_.machines), ".")});
     report_each(severity::warning, "nodes", "Ranks poll while they wait: start at most one for each core.",
                 [&](int rank) {
-                  const auto crowd = std::ssize(neighbours(rank));
-                  return crowd > facts_[rank].cores
-                             ? detail::text(crowd, " ranks share ", facts_[rank].cores, " cores.")
+                  const auto on_machine = std::ssize(neighbours(rank));
+                  return on_machine > facts_[rank].cores
+                             ? bench::text(on_machine, " ranks share ", facts_[rank].cores, " cores.")
                              : "";
                 });
   }
@@ -99,20 +99,21 @@ class diagnosis {
     }
     std::vector<std::string> agreed;
     for (const std::string& part : parts) {
-      std::map<int, std::string> versions;
+      std::vector<std::string> versions(ranks());
       for (int rank = 0; rank < ranks(); ++rank)
         versions[rank] = facts_[rank].versions.contains(part) ? facts_[rank].versions.at(part) : "none";
-      if (std::ranges::all_of(versions, [&](const auto& entry) { return entry.second == versions[0]; })) {
+      const std::string differences = bench::name_differences(versions);
+      if (differences.empty()) {
         agreed.push_back(part + " " + versions[0]);
         continue;
       }
       // Only these put their own formats on the wire.
       const bool fatal = part == "hmoe" || part == job_.transport;
       found_.push_back({fatal ? severity::problem : severity::warning, "versions",
-                        part + " differs: " + detail::name_differences(versions) + ".",
+                        part + " differs: " + differences + ".",
                         "Install the same on every node, and check PATH and LD_LIBRARY_PATH there."});
     }
-    if (!agreed.empty()) found_.push_back({severity::ok, "versions", detail::join_with_and(agreed) + "."});
+    if (!agreed.empty()) found_.push_back({severity::ok, "versions", bench::join_with_and(agreed) + "."});
   }
 
   /// How many ranks of the machine have this rank's GPU, and pass the test.
@@ -141,9 +142,9 @@ class diagnosis {
 
     report_each(severity::ok, "gpu", "", [&](int rank) {
       if (gpu(rank).name.empty()) return std::string();
-      return detail::text(gpu(rank).name, ", sm_", gpu(rank).architecture, ", ",
-                          mebibytes(gpu(rank).total_bytes),
-                          gpu(rank).exclusive ? ", in exclusive mode." : ".");
+      return bench::text(gpu(rank).name, ", sm_", gpu(rank).architecture, ", ",
+                         mebibytes(gpu(rank).total_bytes),
+                         gpu(rank).exclusive ? ", in exclusive mode." : ".");
     });
     report_each(job_.on_gpu ? severity::problem : severity::ok, "gpu",
                 job_.on_gpu ? "Check nvidia-smi on those nodes, or use --device host." : "", [&](int rank) {
@@ -153,8 +154,8 @@ class diagnosis {
                 });
     report_each(fatal, "gpu", "Use a Turing GPU or newer, or the host executor.", [&](int rank) {
       if (gpu(rank).name.empty() || gpu(rank).architecture >= oldest_architecture) return std::string();
-      return detail::text("sm_", gpu(rank).architecture, " is too old; hmoe needs sm_", oldest_architecture,
-                          ".");
+      return bench::text("sm_", gpu(rank).architecture, " is too old; hmoe needs sm_", oldest_architecture,
+                         ".");
     });
     report_each(fatal, "gpu", one_each, [&](int rank) {
       if (!barred(rank)) return "";
@@ -163,7 +164,7 @@ class diagnosis {
     });
     report_each(severity::warning, "gpu", one_each, [&](int rank) {
       return users(rank) > 1 && !barred(rank)
-                 ? detail::text("the GPU is shared by ", users(rank), " ranks, which take turns.")
+                 ? bench::text("the GPU is shared by ", users(rank), " ranks, which take turns.")
                  : "";
     });
     report_each(severity::warning, "gpu", "Find the other process with nvidia-smi, or choose another GPU.",
@@ -208,26 +209,36 @@ class diagnosis {
         needed = std::max(needed, files);
         if (files > facts_[rank].open_file_limit) short_ranks[scheme].push_back(rank);
       }
-      needs.push_back(detail::text(needed, " for ", name_of(scheme)));
+      needs.push_back(bench::text(needed, " for ", name_of(scheme)));
       if (!short_ranks.contains(scheme)) fitting.emplace_back(name_of(scheme));
       most = std::max(most, needed);
     }
     finding found{severity::ok, "open files",
-                  detail::text("the limit is ",
-                               std::ranges::min(facts_, {}, &rank_facts::open_file_limit).open_file_limit,
-                               "; over TCP a rank needs about ", detail::join_with_and(needs), ".")};
+                  bench::text("the limit is ",
+                              std::ranges::min(facts_, {}, &rank_facts::open_file_limit).open_file_limit,
+                              "; over TCP a rank needs about ", bench::join_with_and(needs), ".")};
     if (!short_ranks.empty()) {
       const bool fatal = job_.scheme == algorithm::automatic || short_ranks.contains(job_.scheme);
       found.level = fatal ? severity::problem : severity::warning;
       found.what += " That is too few on " + name(short_ranks.begin()->second) + ".";
-      found.remedy = detail::text("Raise ulimit -n well above ", most, " on every node",
-                                  fitting.empty() ? "" : ", or set the algorithm to " + fitting.back(), ".");
+      found.remedy = bench::text("Raise ulimit -n well above ", most, " on every node",
+                                 fitting.empty() ? "" : ", or set the algorithm to " + fitting.back(), ".");
     }
     found_.push_back(found);
   }
 
+  /// What windows leave free in /dev/shm for MPI and NCCL, by the rule of docs/transports.md.
+  std::int64_t reserved_shared_bytes(int rank) const {
+    constexpr std::int64_t least_for_each_rank = std::int64_t{5} << 20;
+    constexpr std::int64_t most_of_the_half = std::int64_t{256} << 20;
+    return std::max(std::ssize(neighbours(rank)) * least_for_each_rank,
+                    std::min(facts_[neighbours(rank).front()].total_shared_bytes / 2, most_of_the_half));
+  }
+
   void check_shared_memory() {
-    const auto wanted = [&](int rank) { return job_.window_bytes * std::ssize(neighbours(rank)); };
+    const auto wanted = [&](int rank) {
+      return job_.window_bytes * std::ssize(neighbours(rank)) + reserved_shared_bytes(rank);
+    };
     const auto spare = [&](int rank) { return facts_[neighbours(rank).front()].free_shared_bytes; };
     const std::size_t before = found_.size();
     report_each(
@@ -235,10 +246,10 @@ class diagnosis {
         [&](int rank) {
           if (job_.transport == "threads" || neighbours(rank).size() == 1 || spare(rank) >= wanted(rank))
             return std::string();
-          return detail::text(
+          return bench::text(
               mebibytes(spare(rank)), " free, less than ", mebibytes(job_.window_bytes),
-              " for each rank. Host inboxes that do not fit fall back to messages, and MPI and NCCL "
-              "need some too.");
+              " for each rank plus the ", mebibytes(reserved_shared_bytes(rank)),
+              " that windows leave for MPI and NCCL. Host inboxes that do not fit fall back to messages.");
         });
     if (found_.size() > before) return;
     const std::int64_t least = std::ranges::min(facts_, {}, &rank_facts::free_shared_bytes).free_shared_bytes;

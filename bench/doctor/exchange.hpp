@@ -20,8 +20,8 @@ void check_all_to_all(const Executor& exec, bench::transport_pointer transport, 
     std::vector<std::uint64_t> outgoing(ranks * block);
     std::vector<std::uint64_t> expected(ranks * block);
     for (std::int64_t i = 0; i < ranks * block; ++i) {
-      outgoing[i] = detail::mix(comm.rank(), i);
-      expected[i] = detail::mix(i / block, comm.rank() * block + i % block);
+      outgoing[i] = bench::mix(comm.rank(), i);
+      expected[i] = bench::mix(i / block, comm.rank() * block + i % block);
     }
     const bench::buffer<std::uint64_t> from(exec, outgoing);
     const bench::buffer<std::uint64_t> to(exec, ranks * block);
@@ -35,11 +35,11 @@ void check_all_to_all(const Executor& exec, bench::transport_pointer transport, 
     const std::vector<std::uint64_t> flags = bench::download(exec, to.view().slice(0, ranks));
     const auto groups = group_ranks(ranks, [&](int rank) { return flags[rank] != 0 ? "wrong" : ""; });
     if (groups.empty()) {
-      found.push_back({severity::ok, "all-to-all", detail::text(name_of(scheme), " delivered every byte.")});
+      found.push_back({severity::ok, "all-to-all", bench::text(name_of(scheme), " delivered every byte.")});
     } else {
       found.push_back({severity::problem, "all-to-all",
-                       detail::text(name_of(scheme), " delivered wrong bytes to ",
-                                    detail::name_ranks(groups.at("wrong"), options.topology), "."),
+                       bench::text(name_of(scheme), " delivered wrong bytes to ",
+                                   bench::name_ranks(groups.at("wrong"), options.topology), "."),
                        "If the pairs passed, try --no-windows, and report the fault."});
     }
     const bool last = scheme == asked || scheme == algorithm::rail;
@@ -55,8 +55,7 @@ void check_all_to_all(const Executor& exec, bench::transport_pointer transport, 
 template <class Executor>
 void check_exchange(const Executor& exec, bench::transport_pointer transport, const exchange_options& options,
                     findings& found) {
-  found = pair_probe(exec, std::visit([](auto* world) { return detail::erase(*world); }, transport), options)
-              .run();
+  found = std::visit([&](auto* world) { return probe_pairs(exec, *world, options); }, transport);
   check_all_to_all(exec, transport, options, found);
 }
 

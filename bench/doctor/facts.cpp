@@ -12,7 +12,7 @@
 #include "doctor/facts_json.hpp"
 
 #if HMOE_WITH_CUDA
-#include <hmoe/detail/cuda/runtime.hpp>
+#include "common/cuda_error.hpp"
 #endif
 
 namespace hmoe::doctor {
@@ -21,20 +21,20 @@ namespace {
 #if HMOE_WITH_CUDA
 std::string bus_id_of(int device) {
   std::string id(sizeof "00000000:00:00.0", '\0');
-  detail::check_cuda(cudaDeviceGetPCIBusId(id.data(), static_cast<int>(id.size()), device),
-                     "to query the GPU");
+  bench::check_cuda(cudaDeviceGetPCIBusId(id.data(), static_cast<int>(id.size()), device),
+                    "to query the GPU");
   return id.substr(0, id.find('\0'));
 }
 
 /// What needs no context comes first, so that a busy GPU is still described.
 void examine_gpu(int position, gpu_facts& gpu) {
   const int count = bench::gpu_count();
-  if (count == 0) detail::check_cuda(cudaErrorNoDevice, "to find a GPU");
+  if (count == 0) bench::check_cuda(cudaErrorNoDevice, "to find a GPU");
   const int device = position % count;
   cudaDeviceProp properties{};
   int mode = cudaComputeModeDefault;
-  detail::check_cuda(cudaGetDeviceProperties(&properties, device), "to query the GPU");
-  detail::check_cuda(cudaDeviceGetAttribute(&mode, cudaDevAttrComputeMode, device), "to query the GPU");
+  bench::check_cuda(cudaGetDeviceProperties(&properties, device), "to query the GPU");
+  bench::check_cuda(cudaDeviceGetAttribute(&mode, cudaDevAttrComputeMode, device), "to query the GPU");
   gpu.name = properties.name;
   gpu.bus_id = bus_id_of(device);
   gpu.architecture = properties.major * 10 + properties.minor;
@@ -43,13 +43,13 @@ void examine_gpu(int position, gpu_facts& gpu) {
   for (int other = 0; other < count; ++other) {
     int reachable = 1;
     if (other != device)
-      detail::check_cuda(cudaDeviceCanAccessPeer(&reachable, device, other), "to query peer access");
+      bench::check_cuda(cudaDeviceCanAccessPeer(&reachable, device, other), "to query peer access");
     if (reachable == 0) gpu.unreachable.push_back(bus_id_of(other));
   }
   bench::choose_gpu(position);
   std::size_t unused = 0;
   std::size_t total = 0;
-  detail::check_cuda(cudaMemGetInfo(&unused, &total), "to start on a GPU");
+  bench::check_cuda(cudaMemGetInfo(&unused, &total), "to start on a GPU");
   gpu.used_bytes = static_cast<std::int64_t>(total - unused);
 }
 #else
@@ -68,7 +68,7 @@ rank_facts examine_self(int position) {
   try {
     examine_gpu(position, facts.gpu);
   } catch (const error& failure) {
-    facts.gpu.trouble = detail::cause_of(failure);
+    facts.gpu.trouble = bench::cause_of(failure);
   }
 
   rlimit files{};
@@ -82,8 +82,11 @@ rank_facts examine_self(int position) {
   struct statvfs space{};
   if (statvfs("/dev/shm", &space) == 0) {
     // A tmpfs without a size reports no blocks at all.
-    facts.free_shared_bytes =
-        space.f_blocks == 0 ? limits::bytes : static_cast<std::int64_t>(space.f_bavail * space.f_frsize);
+    const auto bytes = [&](fsblkcnt_t blocks) {
+      return space.f_blocks == 0 ? limits::bytes : static_cast<std::int64_t>(blocks * space.f_frsize);
+    };
+    facts.free_shared_bytes = bytes(space.f_bavail);
+    facts.total_shared_bytes = bytes(space.f_blocks);
   }
   return facts;
 }
@@ -92,14 +95,13 @@ rank_facts examine_self(int position) {
 
 std::vector<rank_facts> gather_facts(const bench::rank_context& context) {
   const nlohmann::json mine = examine_self(context.real_nodes().local_index(context.rank()));
-  // Not the context's gather, which may connect to every rank before the open-file limit has been judged.
-  detail::checked_transport peers(
-      std::visit([](auto* world) { return detail::erase(*world); }, context.transport()),
-      detail::time_span(context.settings().timeout));
-  peers.adopt(context.real_nodes(), 0, 0);
+  const std::string sent = mine.dump(-1, ' ', false, bench::json::error_handler_t::replace);
+  const auto gather = [&](auto* world) {
+    return bench::gather_over_few_connections(*world, sent, bench::time_span(context.settings().timeout),
+                                              context.real_nodes());
+  };
   std::vector<rank_facts> all;
-  for (const std::string& facts :
-       detail::gather_text(peers, mine.dump(-1, ' ', false, bench::json::error_handler_t::replace)))
+  for (const std::string& facts : std::visit(gather, context.transport()))
     all.push_back(nlohmann::json::parse(facts).get<rank_facts>());
   return all;
 }

@@ -29,6 +29,7 @@ struct rank_facts {
   std::int64_t open_files = 0;
   std::int64_t open_file_limit = 0;
   std::int64_t free_shared_bytes = 0;
+  std::int64_t total_shared_bytes = 0;
   std::string nccl_host_id{};
   gpu_facts gpu{};
 };

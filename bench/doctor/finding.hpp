@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include <hmoe/detail/comm/rank_text.hpp>
+#include "common/rank_names.hpp"
 
 namespace hmoe::doctor {
 
@@ -30,7 +30,7 @@ inline bool has_problem(const findings& all) {
   return std::ranges::count(all, severity::problem, &finding::level) > 0;
 }
 
-inline std::string mebibytes(std::int64_t bytes) { return detail::text(bytes >> 20, " MiB"); }
+inline std::string mebibytes(std::int64_t bytes) { return bench::text(bytes >> 20, " MiB"); }
 
 /// Ranks by what `describe(rank)` says of them. Those of which it says nothing are left out.
 template <class Describe>

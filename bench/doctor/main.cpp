@@ -88,9 +88,9 @@ bench::exit_status examine(const bench::rank_context& context, std::int64_t wind
     else
       exchange(context, job, exchanged);
   } catch (const error& trouble) {
-    failure.emplace(errc::backend, "the checked exchange failed: " + detail::cause_of(trouble));
+    failure.emplace(errc::backend, "the checked exchange failed: " + bench::cause_of(trouble));
     exchanged.push_back(
-        {severity::problem, "exchange", detail::cause_of(trouble),
+        {severity::problem, "exchange", bench::cause_of(trouble),
          "Check the named ranks, and the firewall and routes between them. Name the network to use with "
          "NCCL_SOCKET_IFNAME, or with --mca btl_tcp_if_include for Open MPI."});
   }

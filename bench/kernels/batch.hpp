@@ -9,6 +9,8 @@
 #include <hmoe/routing/routing.hpp>
 
 #include "common/buffer.hpp"
+#include "common/integers.hpp"
+#include "common/text.hpp"
 
 namespace hmoe::bench {
 
@@ -17,7 +19,7 @@ struct gate_shape {
   std::int64_t experts;
   std::int64_t k;
 
-  std::string name() const { return detail::text(tokens, "x", experts, "/top", k); }
+  std::string name() const { return text(tokens, "x", experts, "/top", k); }
 };
 
 /// Bell-shaped, and skewed towards the first experts. All the arithmetic is exact, so that
@@ -25,7 +27,7 @@ struct gate_shape {
 inline std::vector<float> skewed_logits(const gate_shape& shape, std::uint64_t seed = 0) {
   std::vector<float> logits(shape.tokens * shape.experts);
   for (std::int64_t i = 0; i < std::ssize(logits); ++i) {
-    const std::uint64_t bits = detail::mix(seed, i);
+    const std::uint64_t bits = mix(seed, i);
     std::int64_t sum = (1 << 16) / (1 + i % shape.experts) - (1 << 17);
     for (int shift = 0; shift < 64; shift += 16) sum += static_cast<std::int64_t>((bits >> shift) & 0xffff);
     logits[i] = static_cast<float>(sum) * 0x1p-15F;

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "kernels/batch.hpp"
-#include "kernels/contest.hpp"
+#include "kernels/paired_benchmark.hpp"
 
 namespace hmoe::bench {
 
@@ -59,7 +59,7 @@ std::vector<gate_case<Executor>> gate_cases(const suite_settings& settings) {
   return cases;
 }
 
-/// What the case gives on the host without vector code, which every executor must match bit for bit.
+/// What the case gives on the host without vector code, which every executor must pair bit for bit.
 chosen_experts portable_choices(const suite_settings& settings, std::size_t which);
 
 /// The sum of the chosen logits, for a gate with one choice and no drops.
@@ -73,22 +73,22 @@ inline double total_score(const gate_shape& shape, const chosen_experts& chosen)
 
 /// `Device` has a `name`, an executor `exec`, and `time(work)`, which runs the work once and gives its timer.
 template <class Device>
-void add_gate_contests(const suite_settings& settings, const Device& device) {
+void add_gate_benchmarks(const suite_settings& settings, const Device& device) {
   using executor_type = decltype(device.exec);
   const auto cases = gate_cases<executor_type>(settings);
   for (std::size_t which = 0; which < cases.size(); ++which) {
     const auto& gate = cases[which];
     const auto prepare = [=] {
       const auto batch = std::make_shared<gate_batch<executor_type>>(device.exec, gate.shape);
-      contest match;
-      match.rival = device.time([=] { batch->route_with(gates::top_k{}); });
-      match.work = device.time([=] { gate.run(*batch); });
-      match.is_right = [=] { return batch->chosen() == portable_choices(settings, which); };
-      if (gate.name == "balanced") match.counters["score"] = total_score(gate.shape, batch->chosen());
-      return match;
+      paired_benchmark pair;
+      pair.reference = device.time([=] { batch->route_with(gates::top_k{}); });
+      pair.work = device.time([=] { gate.run(*batch); });
+      pair.is_right = [=] { return batch->chosen() == portable_choices(settings, which); };
+      if (gate.name == "balanced") pair.counters["score"] = total_score(gate.shape, batch->chosen());
+      return pair;
     };
-    add_contest(settings, detail::text("gate/", device.name, "/", gate.name, "/", gate.shape.name()),
-                time_vs_top_k, prepare);
+    add_benchmark(settings, text("gate/", device.name, "/", gate.name, "/", gate.shape.name()), time_vs_top_k,
+                  prepare);
   }
 }
 

@@ -20,17 +20,16 @@ inline void sort_by_expert(const std::vector<std::int32_t>& ids, std::vector<std
 }
 
 template <class Executor>
-struct lone_layer {
-  lone_layer(const Executor& exec, const gate_shape& shape, std::int64_t hidden)
+struct single_rank_layer {
+  single_rank_layer(const Executor& exec, const gate_shape& shape, std::int64_t hidden)
       : batch(exec, shape),
-        moe(make_dispatcher<bfloat16>(
-            exec, {.experts = shape.experts,
-                   .top_k = shape.k,
-                   .hidden = hidden,
-                   .max_tokens = shape.tokens,
-                   // A GPU's work is timed in a graph, which needs fixed sizes.
-                   .sizing = Executor::backend_type::is_host ? sizing::exact : sizing::fixed,
-                   .inboxes = 1})) {}
+        moe(make_dispatcher<bfloat16>(exec, {.experts = shape.experts,
+                                             .top_k = shape.k,
+                                             .hidden = hidden,
+                                             .max_tokens = shape.tokens,
+                                             // A GPU's work is timed in a graph, which needs fixed sizes.
+                                             .sizing = runs_on_host<Executor> ? sizing::exact : sizing::fixed,
+                                             .inboxes = 1})) {}
 
   void route_and_plan(const gates::top_k& gate) {
     made = {};  // so that the next plan takes its memory

@@ -6,13 +6,13 @@
 
 #include "common/report.hpp"
 #include "common/tool.hpp"
-#include "kernels/contest.hpp"
+#include "kernels/paired_benchmark.hpp"
 
 namespace hmoe::bench {
 namespace {
 
 constexpr const char* kernels_footer =
-    R"(Each row gives the time, and a median ratio to a rival that ran in turn with it:
+    R"(Each row gives the time, and a median ratio to a reference that ran in turn with it:
   vs_top_k       time over that of plain top-k at the same shape
   vs_gate        time over that of the gate alone
   speedup        over softmax, std::partial_sort and std::stable_sort
@@ -54,14 +54,14 @@ void pass_on(std::vector<std::string> words, const std::string& json) {
 }
 
 /// Gives whether there is a GPU to run them on. Only `required` makes its absence an error.
-bool try_gpu_contests([[maybe_unused]] const suite_settings& suite, bool required) {
+bool try_gpu_benchmarks([[maybe_unused]] const suite_settings& suite, bool required) {
 #if HMOE_WITH_CUDA
   try {
-    add_gpu_contests(suite);
+    add_gpu_benchmarks(suite);
     return true;
   } catch (const error& absent) {
     if (required) throw;
-    std::cerr << "hmoe: skipping the GPU benchmarks. " << detail::cause_of(absent) << '\n';
+    std::cerr << "hmoe: skipping the GPU benchmarks. " << cause_of(absent) << '\n';
   }
 #else
   if (required) refuse("--device is cuda, but this program was built without CUDA.");
@@ -84,12 +84,12 @@ int run_kernels(int argc, char** argv) {
   job_settings alone;
   alone.ranks = 1;
   if (const std::optional<int> status = parse_and_compare(flags, argc, argv, alone, prepare)) return *status;
-  if (asked.device != "cuda") add_host_contests(asked.suite);
-  const bool skipped = asked.device != "host" && !try_gpu_contests(asked.suite, asked.device == "cuda");
+  if (asked.device != "cuda") add_host_benchmarks(asked.suite);
+  const bool skipped = asked.device != "host" && !try_gpu_benchmarks(asked.suite, asked.device == "cuda");
   const bool matched = benchmark::RunSpecifiedBenchmarks() > 0;
   benchmark::ClearRegisteredBenchmarks();  // they hold GPU memory, which must go before the runtime does
   if (!matched && !skipped) return bad_usage;
-  return any_contest_failed() ? failure : success;
+  return any_benchmark_failed() ? failure : success;
 }
 
 }  // namespace

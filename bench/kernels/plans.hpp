@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "common/models.hpp"
-#include "kernels/contest.hpp"
 #include "kernels/layer.hpp"
+#include "kernels/paired_benchmark.hpp"
 
 namespace hmoe::bench {
 
@@ -18,7 +18,7 @@ inline constexpr std::int64_t unused_hidden = 8;
 
 /// Sends each token's index through the plan, and looks where it lands.
 template <class Executor>
-bool plan_is_right(lone_layer<Executor>& layer) {
+bool plan_is_right(single_rank_layer<Executor>& layer) {
   const Executor& exec = layer.batch.exec;
   std::vector<bfloat16> labels(layer.batch.shape.tokens * unused_hidden);
   const auto digit = [](std::int64_t token, std::int64_t place) {
@@ -39,19 +39,20 @@ bool plan_is_right(lone_layer<Executor>& layer) {
 
 template <class Device>
 auto make_layer(const Device& device, const gate_shape& shape, std::int64_t hidden = unused_hidden) {
-  return std::make_shared<lone_layer<decltype(device.exec)>>(device.exec, shape, hidden);
+  return std::make_shared<single_rank_layer<decltype(device.exec)>>(device.exec, shape, hidden);
 }
 
-/// Without its rival.
+/// Without its reference.
 template <class Device, class Layer>
-contest gate_and_plan(const Device& device, const std::shared_ptr<Layer>& layer, const gates::top_k& gate) {
-  return {.work = device.time([=] { layer->route_and_plan(gate); }), .rival = {}, .is_right = [=] {
+paired_benchmark gate_and_plan(const Device& device, const std::shared_ptr<Layer>& layer,
+                               const gates::top_k& gate) {
+  return {.work = device.time([=] { layer->route_and_plan(gate); }), .reference = {}, .is_right = [=] {
             return plan_is_right(*layer);
           }};
 }
 
 template <class Device>
-void add_plan_contests(const suite_settings& settings, const Device& device) {
+void add_plan_benchmarks(const suite_settings& settings, const Device& device) {
   const std::pair<model_shape, gates::top_k> models[]{{switch_shape, {}},
                                                       {mixtral_shape, gates::mixtral},
                                                       {qwen3_shape, gates::qwen3_moe},
@@ -59,13 +60,13 @@ void add_plan_contests(const suite_settings& settings, const Device& device) {
   for (const auto& [model, its_gate] : models) {
     for (const std::int64_t tokens : {128, 8192}) {
       const gate_shape shape{settings.tokens(tokens), model.experts, model.top_k};
-      add_contest(settings, detail::text("gate_and_plan/", device.name, "/", model.name, "/", shape.name()),
-                  time_vs_gate, [=, gate = its_gate] {
-                    const auto layer = make_layer(device, shape);
-                    contest match = gate_and_plan(device, layer, gate);
-                    match.rival = device.time([=] { layer->batch.route_with(gate); });
-                    return match;
-                  });
+      add_benchmark(settings, text("gate_and_plan/", device.name, "/", model.name, "/", shape.name()),
+                    time_vs_gate, [=, gate = its_gate] {
+                      const auto layer = make_layer(device, shape);
+                      paired_benchmark pair = gate_and_plan(device, layer, gate);
+                      pair.reference = device.time([=] { layer->batch.route_with(gate); });
+                      return pair;
+                    });
     }
   }
 }
@@ -78,18 +79,17 @@ double planning_bytes(const Layer& layer) {
 
 /// Ten times the tokens, or the experts, beside the smaller batch.
 template <class Device>
-void add_growth_contests(const suite_settings& settings, const Device& device) {
+void add_growth_benchmarks(const suite_settings& settings, const Device& device) {
   const gate_shape small{settings.tokens(8192), 256, 8};
   const auto add = [&](const char* what, const gate_shape& large) {
-    add_contest(settings, detail::text("growth/", device.name, "/", what, "/", large.name()), time_growth,
-                [=] {
-                  const auto before = make_layer(device, small);
-                  const auto after = make_layer(device, large);
-                  contest match = gate_and_plan(device, after, {});
-                  match.rival = gate_and_plan(device, before, {}).work;
-                  match.counters["memory_growth"] = planning_bytes(*after) / planning_bytes(*before);
-                  return match;
-                });
+    add_benchmark(settings, text("growth/", device.name, "/", what, "/", large.name()), time_growth, [=] {
+      const auto before = make_layer(device, small);
+      const auto after = make_layer(device, large);
+      paired_benchmark pair = gate_and_plan(device, after, {});
+      pair.reference = gate_and_plan(device, before, {}).work;
+      pair.counters["memory_growth"] = planning_bytes(*after) / planning_bytes(*before);
+      return pair;
+    });
   };
   add("tokens", {10 * small.tokens, small.experts, small.k});
   add("experts", {small.tokens, 10 * small.experts, small.k});

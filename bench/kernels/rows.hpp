@@ -13,22 +13,22 @@
 
 namespace hmoe::bench {
 
-/// Its reads and writes add up to `match.bytes`.
+/// Its reads and writes add up to `pair.bytes`.
 template <class Device>
-contest beside_a_copy(const Device& device, contest match) {
-  const std::int64_t size = match.bytes / 2;
+paired_benchmark beside_a_copy(const Device& device, paired_benchmark pair) {
+  const std::int64_t size = pair.bytes / 2;
   const auto both = std::make_shared<buffer<std::byte>>(device.exec, 2 * size);
-  match.rival = device.time([=] { backend_of(device.exec).copy(both->data() + size, both->data(), size); });
-  return match;
+  pair.reference = device.time([=] { copy_bytes(device.exec, both->data() + size, both->data(), size); });
+  return pair;
 }
 
 /// A planned layer with its tokens.
 template <class Executor>
-struct loaded_layer : lone_layer<Executor> {
+struct loaded_layer : single_rank_layer<Executor> {
   loaded_layer(const Executor& exec, const gate_shape& shape, std::int64_t width)
-      : lone_layer<Executor>(exec, shape, width), hidden(width), values(shape.tokens * hidden) {
+      : single_rank_layer<Executor>(exec, shape, width), hidden(width), values(shape.tokens * hidden) {
     for (std::int64_t i = 0; i < std::ssize(values); ++i)
-      values[i] = bfloat16(1 + static_cast<float>(detail::mix(0, i) % 128) / 128);
+      values[i] = bfloat16(1 + static_cast<float>(mix(0, i) % 128) / 128);
     tokens = {exec, values};
     this->route_and_plan({});
   }
@@ -51,7 +51,7 @@ struct loaded_layer : lone_layer<Executor> {
 };
 
 template <class Device, class Layer>
-contest dispatch_contest(const Device& device, const std::shared_ptr<Layer>& layer) {
+paired_benchmark dispatch_benchmark(const Device& device, const std::shared_ptr<Layer>& layer) {
   const auto work = [=] {
     layer->plain = {};
     layer->plain = layer->moe.dispatch(layer->made, layer->tokens.matrix(layer->hidden));
@@ -64,11 +64,11 @@ contest dispatch_contest(const Device& device, const std::shared_ptr<Layer>& lay
                          layer->hidden * sizeof(bfloat16)) == 0;
     });
   };
-  return {.work = device.time(work), .rival = {}, .is_right = is_right, .bytes = layer->bytes()};
+  return {.work = device.time(work), .reference = {}, .is_right = is_right, .bytes = layer->bytes()};
 }
 
 template <class Device, class Layer>
-contest fp8_contest(const Device& device, const std::shared_ptr<Layer>& layer) {
+paired_benchmark fp8_benchmark(const Device& device, const std::shared_ptr<Layer>& layer) {
   const auto work = [=] {
     layer->quantized = {};
     layer->quantized = layer->moe.dispatch_fp8(layer->made, layer->tokens.matrix(layer->hidden));
@@ -90,13 +90,15 @@ contest fp8_contest(const Device& device, const std::shared_ptr<Layer>& layer) {
     });
   };
   const std::int64_t row_bytes = layer->hidden + fp8_scales(layer->hidden) * std::int64_t{sizeof(float)};
-  return {
-      .work = device.time(work), .rival = {}, .is_right = is_right, .bytes = layer->bytes_with(row_bytes)};
+  return {.work = device.time(work),
+          .reference = {},
+          .is_right = is_right,
+          .bytes = layer->bytes_with(row_bytes)};
 }
 
 /// The experts return their input, so a token comes back times the sum of its weights.
 template <class Device, class Layer>
-contest combine_contest(const Device& device, const std::shared_ptr<Layer>& layer) {
+paired_benchmark combine_benchmark(const Device& device, const std::shared_ptr<Layer>& layer) {
   layer->plain = layer->moe.dispatch(layer->made, layer->tokens.matrix(layer->hidden));
   const auto output = std::make_shared<buffer<bfloat16>>(device.exec, std::ssize(layer->values));
   const auto work = [=] {
@@ -116,30 +118,30 @@ contest combine_contest(const Device& device, const std::shared_ptr<Layer>& laye
     }
     return true;
   };
-  return {.work = device.time(work), .rival = {}, .is_right = is_right, .bytes = layer->bytes()};
+  return {.work = device.time(work), .reference = {}, .is_right = is_right, .bytes = layer->bytes()};
 }
 
 template <class Device>
-void add_row_contests(const suite_settings& settings, const Device& device, std::int64_t tokens) {
+void add_row_benchmarks(const suite_settings& settings, const Device& device, std::int64_t tokens) {
   using layer_type = loaded_layer<decltype(device.exec)>;
   const auto add = [&](const char* kernel,
-                       contest (*make)(const Device&, const std::shared_ptr<layer_type>&)) {
+                       paired_benchmark (*make)(const Device&, const std::shared_ptr<layer_type>&)) {
     for (const model_shape& model : {switch_shape, mixtral_shape, qwen3_shape, deepseek_shape}) {
       const gate_shape shape{settings.tokens(tokens), model.experts, model.top_k};
-      add_contest(settings, detail::text(kernel, "/", device.name, "/", model.name, "/", shape.tokens),
-                  share_of_copy_rate, [=] {
-                    const auto layer = std::make_shared<layer_type>(device.exec, shape, model.hidden);
-                    return beside_a_copy(device, make(device, layer));
-                  });
+      add_benchmark(settings, text(kernel, "/", device.name, "/", model.name, "/", shape.tokens),
+                    share_of_copy_rate, [=] {
+                      const auto layer = std::make_shared<layer_type>(device.exec, shape, model.hidden);
+                      return beside_a_copy(device, make(device, layer));
+                    });
     }
   };
-  add("dispatch", dispatch_contest);
-  add("dispatch_fp8", fp8_contest);
-  add("combine", combine_contest);
+  add("dispatch", dispatch_benchmark);
+  add("dispatch_fp8", fp8_benchmark);
+  add("combine", combine_benchmark);
 }
 
 template <class Device>
-contest transpose_contest(const Device& device, block_transpose shape, std::int64_t bytes) {
+paired_benchmark transpose_benchmark(const Device& device, block_transpose shape, std::int64_t bytes) {
   std::vector<std::int32_t> places(bytes / sizeof(std::int32_t));
   std::iota(places.begin(), places.end(), 0);
   const auto input = std::make_shared<buffer<std::int32_t>>(device.exec, places);
@@ -158,23 +160,23 @@ contest transpose_contest(const Device& device, block_transpose shape, std::int6
     return true;
   };
   return {.work = device.time([=] { transpose_blocks(device.exec, shape, input->view(), output->view()); }),
-          .rival = {},
+          .reference = {},
           .is_right = is_right,
           .bytes = 2 * bytes};
 }
 
 /// What a leader reorders, on nodes of 8 ranks.
 template <class Device>
-void add_layout_contests(const suite_settings& settings, const Device& device) {
+void add_layout_benchmarks(const suite_settings& settings, const Device& device) {
   constexpr int ranks_per_node = 8;
   const std::int64_t kibibytes = settings.quick ? 64 : 128 * 1024;
   for (const int nodes : {2, 32}) {
     const auto add = [&](const char* which, block_transpose shape) {
-      add_contest(settings,
-                  detail::text("layout/", device.name, "/", which, "/", nodes, "x", ranks_per_node, "/",
-                               kibibytes, "KiB"),
-                  share_of_copy_rate,
-                  [=] { return beside_a_copy(device, transpose_contest(device, shape, kibibytes * 1024)); });
+      add_benchmark(
+          settings,
+          text("layout/", device.name, "/", which, "/", nodes, "x", ranks_per_node, "/", kibibytes, "KiB"),
+          share_of_copy_rate,
+          [=] { return beside_a_copy(device, transpose_benchmark(device, shape, kibibytes * 1024)); });
     };
     add("before_exchange", before_leader_exchange(nodes, ranks_per_node));
     add("after_exchange", after_leader_exchange(nodes, ranks_per_node));

@@ -5,6 +5,7 @@
 
 #include <hmoe/core/limits.hpp>
 
+#include "common/text.hpp"
 #include "replay/files/array_folder.hpp"
 #include "replay/files/settings.hpp"
 #include "replay/gate_settings.hpp"
@@ -96,10 +97,12 @@ routing_case read_routing(const settings& top, array_folder& arrays) {
   }
   if (is_hash) read_hash_arrays(arrays, input);
 
+  if (!arrays.has("mask")) arrays.refuse_unread_mask();
+
   input.tokens = arrays.tokens();
   if (input.tokens > limits::rows / input.top_k) {
     top.refuse("top_k",
-               detail::text("times the ", input.tokens, " tokens is past the limit of ", limits::rows, "."));
+               bench::text("times the ", input.tokens, " tokens is past the limit of ", limits::rows, "."));
   }
   return input;
 }
@@ -115,11 +118,11 @@ placement_case read_placement(const settings& top, array_folder& arrays) {
   input.ranks = static_cast<int>(keys.integer("ranks", 1, limits::ranks));
   input.nodes = static_cast<int>(keys.integer("nodes", 1, input.ranks, input.nodes));
   if (input.ranks % input.nodes != 0) {
-    keys.refuse("nodes", detail::text("is ", input.nodes, "; it must divide the ", input.ranks, " ranks."));
+    keys.refuse("nodes", bench::text("is ", input.nodes, "; it must divide the ", input.ranks, " ranks."));
   }
   if (input.groups % input.nodes != 0) input.groups = 1;  // such groups are not kept together
   if (experts % input.groups != 0) {
-    keys.refuse("groups", detail::text("is ", input.groups, "; it must divide the ", experts, " experts."));
+    keys.refuse("groups", bench::text("is ", input.groups, "; it must divide the ", experts, " experts."));
   }
 
   input.loads = arrays.read<double>("loads", {experts}, "[experts]").values;

@@ -116,7 +116,7 @@ void describe(bench::invocation& mine, const request& asked, const loaded_case& 
   const traffic_question& question = asked.question;
   bench::json clusters = bench::json::array();
   for (const topology& nodes : question.other_clusters)
-    clusters.push_back(detail::text(nodes.nodes(), "x", nodes.ranks() / nodes.nodes()));
+    clusters.push_back(bench::text(nodes.nodes(), "x", nodes.ranks() / nodes.nodes()));
   bench::json names = bench::json::array();
   for (const auto& [name, content] : loaded.contents) names.push_back(name);
   mine.settings.update({{"combine", question.order == summation::by_node ? "by-node" : "by-choice"},

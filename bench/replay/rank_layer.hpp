@@ -91,7 +91,7 @@ batch_results run_case(const Executor& exec, bench::rank_context& context, const
   } catch (const error& mistake) {
     // The arrays were checked as they were read, so what the library refuses is a setting.
     if (mistake.code() != errc::invalid_argument) throw;
-    bench::refuse(input.settings_file, ": ", detail::cause_of(mistake));
+    bench::refuse(input.settings_file, ": ", bench::cause_of(mistake));
   }
   if (!input.layer) return results;
 

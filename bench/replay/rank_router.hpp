@@ -103,7 +103,7 @@ class rank_router {
       gate.token_ids = token_ids_.view();
       if (!input_.hash_table.empty()) gate.table = hash_table_.matrix(input_.top_k);
     } else if constexpr (std::same_as<Gate, gates::balanced>) {
-      gate.max_tokens = detail::ceil_div(input_.tokens, ranks_.size());
+      gate.max_tokens = bench::ceil_div(input_.tokens, ranks_.size());
     }
     return gate;
   }

@@ -22,11 +22,11 @@ struct batch_results {
   swiglu_weights expert_gradients;
 };
 
-/// One of `parts` consecutive, near-equal runs.
+/// One of `parts` consecutive, near-equal runs. The longer ones come first.
 struct share {
   share(std::int64_t total, int parts, int part)
-      : first(detail::run_start(total, parts, part)),
-        size(detail::run_start(total, parts, part + 1) - first) {}
+      : first(part * (total / parts) + std::min<std::int64_t>(part, total % parts)),
+        size(total / parts + (part < total % parts ? 1 : 0)) {}
 
   std::int64_t first;
   std::int64_t size;
@@ -42,7 +42,7 @@ inline dispatcher_options dispatcher_options_for(const routing_case& input, cons
   return {.experts = input.experts,
           .top_k = input.top_k,
           .hidden = hidden,
-          .max_tokens = detail::ceil_div(input.tokens, ranks),
+          .max_tokens = bench::ceil_div(input.tokens, ranks),
           .summation = order,
           .max_inbox_rows = static_cast<std::int64_t>(busiest),
           .exchange = exchange};

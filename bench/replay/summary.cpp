@@ -24,9 +24,9 @@ std::string spread_of(const std::vector<T>& loads, const char* holder) {
   const auto most = std::ranges::max_element(loads);
   const double mean = sum_of(loads) / static_cast<double>(loads.size());
   if (mean == 0) return "none";
-  return detail::text("least ", std::ranges::min(loads), ", mean ", mean, ", most ", *most, " (", holder, " ",
-                      most - loads.begin(), ", ", std::fixed, std::setprecision(3),
-                      static_cast<double>(*most) / mean, " x the mean)");
+  return bench::text("least ", std::ranges::min(loads), ", mean ", mean, ", most ", *most, " (", holder, " ",
+                     most - loads.begin(), ", ", std::fixed, std::setprecision(3),
+                     static_cast<double>(*most) / mean, " x the mean)");
 }
 
 template <class... Cells>

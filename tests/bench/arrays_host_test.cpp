@@ -1,4 +1,9 @@
+#include <algorithm>
+#include <bit>
+#include <cmath>
 #include <random>
+
+#include <hmoe/core/element.hpp>
 
 #include "arrays/array.hpp"
 #include "arrays/npy.hpp"
@@ -126,6 +131,69 @@ TEST_F(Npy, RefusesTheBitsOfFloatsForRealValues) {
             (std::vector<float>{300, -2}));
   EXPECT_EQ(read_array<float>(save("a.npy", npy_file("<i4", "(2,)", "\3\0\0\0\xf0\xd8\xff\xff"s))).values,
             (std::vector<float>{3, -10000}));
+}
+
+/// A file of `encode(value)` for `count` draws from a bell curve.
+template <class Encode>
+std::string bell_file(const std::string& dtype, int count, float mean, float deviation,
+                      const Encode& encode) {
+  std::mt19937 random(count);
+  std::normal_distribution<float> bell(mean, deviation);
+  std::string data;
+  for (int i = 0; i < count; ++i) {
+    const auto stored = encode(bell(random));
+    data.append(reinterpret_cast<const char*>(&stored), sizeof stored);
+  }
+  return npy_file(dtype, "(" + std::to_string(count) + ",)", data);
+}
+
+TEST_F(Npy, RefusesBitsThatWereViewedOrCastAsAnotherType) {
+  for (const int count : {256, 4096}) {
+    for (const auto& [mean, deviation] :
+         {std::pair{0.0F, 1.0F}, {0.0F, 0.2F}, {-2.0F, 2.0F}, {1.0F, 20.0F}}) {
+      const auto check = [&, m = mean, d = deviation](const char* dtype, const char* source,
+                                                      const auto& encode) {
+        const auto path = save("bits.npy", bell_file(dtype, count, m, d, encode));
+        EXPECT_TRUE(refuses({"bits.npy", source}, [&] { read_array<float>(path); }))
+            << dtype << ", " << count << " values around " << m << " within " << d;
+      };
+      // A fifth of the experts are masked.
+      const auto masked = [i = std::make_shared<int>()](float value) {
+        return ++*i % 5 == 0 ? -INFINITY : value;
+      };
+      check("<f2", "bits of bfloat16", [](float value) { return bfloat16(value); });
+      check("<f2", "bits of bfloat16", [&](float value) { return bfloat16(masked(value)); });
+      check("<f4", "bits of bfloat16", [](float value) { return static_cast<float>(bfloat16(value).bits); });
+      check("<f4", "bits of bfloat16", [&](float value) {
+        return static_cast<float>(std::bit_cast<std::int16_t>(bfloat16(masked(value))));
+      });
+      check("|i1", "bits of FP8", [](float value) { return float8_e4m3(value); });
+      check("|u1", "bits of FP8", [](float value) { return float8_e4m3(value); });
+      check("|i1", "bits of FP8",
+            [](float value) { return static_cast<std::uint8_t>(float16(value).bits >> 8); });
+    }
+  }
+}
+
+TEST_F(Npy, ReadsTrueValuesOfTheSameTypes) {
+  for (const int count : {8, 64, 256, 4096}) {
+    for (const float mean : {0.0F, -2.0F, 1.5F, 6.0F}) {
+      for (const float deviation : {0.02F, 0.5F, 1.0F, 4.0F}) {
+        const auto check = [&](const char* dtype, const auto& encode) {
+          const auto path = save("a.npy", bell_file(dtype, count, mean, deviation, encode));
+          EXPECT_NO_THROW(read_array<float>(path))
+              << dtype << ", " << count << " values around " << mean << " within " << deviation;
+        };
+        check("<f2", [](float value) { return float16(value); });
+        check("<f2", [](float value) { return float16(value > 0 ? 2.0F : -2.0F); });
+        check("<f4", [](float value) { return std::round(value); });
+        check("<f4", [](float value) { return std::round(value) - 10000; });
+        check("<f4", [](float value) { return std::round(value) * 10000; });
+        check("|i1",
+              [](float value) { return static_cast<std::int8_t>(std::clamp(value * 20, -127.0F, 127.0F)); });
+      }
+    }
+  }
 }
 
 std::string safetensors_file(const std::string& header, const std::string& data) {

@@ -26,13 +26,13 @@ class Diagnosis : public testing::Test {
  protected:
   Diagnosis() {
     for (int rank = 0; rank < job.nodes.ranks(); ++rank) {
-      facts.push_back(
-          {.versions = {{"hmoe", "1.0.0"}, {"nccl", "22809"}, {"driver", "13000"}},
-           .cores = 4,
-           .open_files = 20,
-           .open_file_limit = 1024,
-           .free_shared_bytes = 4 << 20,
-           .gpu = {.name = "H100", .bus_id = detail::text("bus ", rank % 4), .architecture = 90}});
+      facts.push_back({.versions = {{"hmoe", "1.0.0"}, {"nccl", "22809"}, {"driver", "13000"}},
+                       .cores = 4,
+                       .open_files = 20,
+                       .open_file_limit = 1024,
+                       .free_shared_bytes = 64 << 20,
+                       .total_shared_bytes = 64 << 20,
+                       .gpu = {.name = "H100", .bus_id = bench::text("bus ", rank % 4), .architecture = 90}});
     }
   }
   std::string problems() const { return lines(diagnosis(job, facts).all(), severity::problem); }
@@ -92,6 +92,22 @@ TEST_F(Diagnosis, LittleSharedMemoryIsOnlyAWarning) {
   EXPECT_TRUE(mentions(warnings(), {"ranks 8-11 (node 2): 3 MiB free", "--shm-size"}));
 }
 
+TEST_F(Diagnosis, SharedMemoryMustHoldTheWindowsBesideWhatTheyLeaveFree) {
+  const auto warnings_with = [&](std::int64_t free_mebibytes, std::int64_t total_mebibytes) {
+    for (rank_facts& rank : facts) {
+      rank.free_shared_bytes = free_mebibytes << 20;
+      rank.total_shared_bytes = total_mebibytes << 20;
+    }
+    return warnings();
+  };
+  // A node's 4 ranks need 1 MiB each. Windows leave half of /dev/shm up to 256 MiB, and 5 MiB for each rank.
+  for (const auto& [total, left] : {std::pair{64, 32}, {4096, 256}, {30, 20}}) {
+    EXPECT_EQ(warnings_with(left + 4, total), "") << total;
+    EXPECT_TRUE(
+        mentions(warnings_with(left + 3, total), {bench::text("the ", left, " MiB that windows leave")}));
+  }
+}
+
 TEST(Peers, CoverEveryMessageOfTheSchedule) {
   const topology nodes = topology::from_labels({0, 1, 0, 2, 1, 0});
   for (const algorithm scheme : {algorithm::flat, algorithm::leader, algorithm::rail}) {
@@ -105,7 +121,7 @@ TEST(Peers, CoverEveryMessageOfTheSchedule) {
 
 /// What rank 0 finds when rank 3 calls `flaw(transport, message)` before each large message from rank 1.
 template <class Flaw>
-findings probe_with(const Flaw& flaw, detail::time_span timeout = detail::default_timeout) {
+findings probe_with(const Flaw& flaw, bench::time_span timeout = exchange_options{}.timeout) {
   findings found;
   run_thread_ranks(4, [&](thread_transport& inner) {
     [[maybe_unused]] const test::abandoning_on_purpose leaks;
@@ -117,7 +133,7 @@ findings probe_with(const Flaw& flaw, detail::time_span timeout = detail::defaul
     };
     try {
       const exchange_options options{.topology = topology::from_sizes({2, 2}), .timeout = timeout};
-      const findings mine = pair_probe(host_executor(), detail::erase(world), options).run();
+      const findings mine = probe_pairs(host_executor(), world, options);
       if (world.rank() == 0) found = mine;
     } catch (const error& failure) {
       if (world.rank() == 0) found = {{severity::problem, "", failure.what(), "none"}};
@@ -144,10 +160,10 @@ TEST(PairProbe, NamesAPairThatCorruptsData) {
                        {"rank 3 (node 1) received wrong bytes from rank 1 (node 0)"}));
 }
 
-TEST(PairProbe, NamesARankThatGetsStuck) {
+TEST(PairProbe, NamesAPairThatGetsStuck) {
   const findings found = probe_with(
-      [](auto&, auto&) { std::this_thread::sleep_for(std::chrono::seconds(3)); }, detail::time_span(1));
-  EXPECT_TRUE(mentions(lines(found, severity::problem), {"for rank 3 (node 1) in"}));
+      [](auto&, auto&) { std::this_thread::sleep_for(std::chrono::seconds(3)); }, bench::time_span(1));
+  EXPECT_TRUE(mentions(lines(found, severity::problem), {"for rank 1 (node 0) and rank 3 (node 1) in"}));
 }
 
 }  // namespace

@@ -247,6 +247,24 @@ class Replay(unittest.TestCase):
             (case / name).touch()
         self.assertEqual(load(self.outputs(case)["ids"]), [3, 2, 1])
 
+    def test_a_mask_under_an_unrelated_name_is_not_ignored(self):
+        for name, mask in [
+            ("valid", ([True, True, False], "|b1")),
+            ("keep", ([1, 0, 1], "<i4")),
+            ("attn", ([0, 0, -math.inf], "<f4")),
+        ]:
+            case = self.make_case(ROUTER, logits=LOGITS, **{name: ((1, 3), *mask)})
+            self.assert_refused(case, [f"{name}.npy", "looks like a mask"])
+        others = {"valid": [1, 1, 1], "labels": [0, 1, 0], "positions": [0, 1, 2], "frozen": [0, 1, 0, 1]}
+        case = self.make_case(ROUTER, logits=LOGITS, **{name: ((len(v),), v) for name, v in others.items()})
+        self.assertEqual(load(self.outputs(case)["ids"]), [3, 2, 1])
+        case = self.make_case(ROUTER, logits=LOGITS, mask=((3,), [1, 1, 0]), padding=((3,), [0, 0, 1]))
+        self.assertEqual(load(self.outputs(case)["ids"]), [3, 2, -1])
+
+    def test_bits_that_were_cast_to_float32_are_refused(self):
+        case = self.make_case(ROUTER, logits=(LOGITS[0], bfloat16_bits(LOGITS[1]), "<f4"))
+        self.assert_refused(case, ["logits.npy", "bits of bfloat16"])
+
     def test_no_input_is_overwritten(self):
         case = self.make_case(ROUTER, ids=noise(3))
         elsewhere = self.make_case({}, weights=LOGITS)

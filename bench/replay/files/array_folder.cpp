@@ -4,6 +4,8 @@
 #include <cctype>
 #include <sstream>
 
+#include "common/text.hpp"
+
 namespace hmoe::replay {
 namespace {
 
@@ -36,6 +38,27 @@ bool has_word(const std::string& file, const std::string& word) {
   return false;
 }
 
+/// Whether the file has a value for each token, and they are 0 and one other value that masks use.
+bool holds_a_mask(const std::filesystem::path& path, std::int64_t tokens) {
+  // Additive masks use 10,000 or more. A true is 1, or 255 in some bytes.
+  constexpr double least_additive_size = 1000;
+  constexpr double full_byte = 255;
+  // Far more than one array's header takes.
+  constexpr std::uintmax_t header_bytes = 1 << 16;
+  std::error_code unreadable;
+  if (std::filesystem::file_size(path, unreadable) > tokens * sizeof(double) + header_bytes) return false;
+  std::vector<double> values;
+  try {
+    values = bench::read_array<double>(path).values;
+  } catch (const error&) {
+    return false;  // what cannot be read is only noted as unused
+  }
+  if (std::ssize(values) != tokens || std::erase(values, 0.0) == 0 || values.empty()) return false;
+  const double other = values.front();
+  return std::ranges::count(values, other) == std::ssize(values) &&
+         (other == 1 || other == full_byte || other <= -least_additive_size);
+}
+
 }  // namespace
 
 array_folder::array_folder(std::filesystem::path path) : path_(std::move(path)) {
@@ -45,7 +68,7 @@ array_folder::array_folder(std::filesystem::path path) : path_(std::move(path)) 
     const std::string file = entry.path().filename();
     if (!file.starts_with('.')) files_.push_back(file);  // archives from macOS add a ._NAME for each file
   }
-  detail::require(!failure, path_.string(), " cannot be listed: ", failure.message(), ".");
+  if (failure) bench::refuse(path_.string(), " cannot be listed: ", failure.message(), ".");
   std::ranges::sort(files_);
 }
 
@@ -86,6 +109,19 @@ std::vector<std::string> array_folder::unread_files() const {
   return files;
 }
 
+void array_folder::refuse_unread_mask() const {
+  // These say what else an array of zeros and ones is, such as the ids of two experts.
+  constexpr std::array other_meanings{"id", "index", "label", "target", "weight", "count", "bias"};
+  for (const std::string& file : unread_files()) {
+    if (std::ranges::any_of(other_meanings, [&](const char* word) { return has_word(file, word); })) continue;
+    if (!holds_a_mask(path_ / file, tokens())) continue;
+    bench::refuse(
+        (path_ / file).string(),
+        " would be ignored, but it looks like a mask: it has one of two values for each token. Save "
+        "it as mask.npy, with 1 for a real token and 0 for padding, or move it out of the case.");
+  }
+}
+
 std::vector<std::string> array_folder::files_of(const std::string& name) const {
   std::vector<std::string> files;
   for (const char* extension : read_extensions) {
@@ -95,9 +131,8 @@ std::vector<std::string> array_folder::files_of(const std::string& name) const {
 }
 
 void array_folder::refuse_unread(const std::string& file, const std::string& name) const {
-  detail::fail(errc::invalid_argument, (path_ / file).string(), " would be ignored: only ", name,
-               ".npy, from np.save, and ", name,
-               ".safetensors are read. Save it as one of them, or move it out of the case.");
+  bench::refuse((path_ / file).string(), " would be ignored: only ", name, ".npy, from np.save, and ", name,
+                ".safetensors are read. Save it as one of them, or move it out of the case.");
 }
 
 }  // namespace hmoe::replay

@@ -11,9 +11,8 @@
 #include <utility>
 #include <vector>
 
-#include <hmoe/core/error.hpp>
-
 #include "arrays/array.hpp"
+#include "common/text.hpp"
 
 namespace hmoe::replay {
 
@@ -78,12 +77,14 @@ class array_folder {
   /// The folder's files that hold arrays, in any format; and those of them that have not been read.
   std::vector<std::string> array_files() const;
   std::vector<std::string> unread_files() const;
+  /// For a case without a mask: refuses an unread array that is a mask by its contents, whatever its name.
+  void refuse_unread_mask() const;
   /// The shape and checksum of each array that has been read, by name.
   const std::map<std::string, std::string>& contents() const { return contents_; }
 
   template <class... Parts>
   void require(bool holds, const std::string& name, const Parts&... parts) const {
-    if (!holds) detail::fail(errc::invalid_argument, (path_ / file_of(name)).string(), " ", parts...);
+    if (!holds) bench::refuse((path_ / file_of(name)).string(), " ", parts...);
   }
 
  private:

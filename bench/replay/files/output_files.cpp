@@ -8,7 +8,7 @@
 #include <fstream>
 #include <system_error>
 
-#include <hmoe/core/error.hpp>
+#include "common/text.hpp"
 
 namespace hmoe::replay {
 namespace {
@@ -17,10 +17,10 @@ namespace {
 class staging_folder {
  public:
   explicit staging_folder(const std::filesystem::path& parent)
-      : path_(parent / detail::text(".partial-", getpid())) {
+      : path_(parent / bench::text(".partial-", getpid())) {
     std::error_code failure;
     std::filesystem::create_directories(path_, failure);
-    detail::require(!failure, "cannot write to the folder ", parent.string(), ": ", failure.message(), ".");
+    if (failure) bench::refuse("cannot write to the folder ", parent.string(), ": ", failure.message(), ".");
   }
   staging_folder(const staging_folder&) = delete;
   staging_folder& operator=(const staging_folder&) = delete;
@@ -55,12 +55,13 @@ void write_files(const std::filesystem::path& folder, const output_files& files,
   const staging_folder staging(folder);
   for (const auto& [name, bytes] : files) {
     const std::string target = (folder / name).string();
-    detail::require(!std::filesystem::is_directory(target), "cannot write ", target, ": it is a folder.");
+    if (std::filesystem::is_directory(target)) bench::refuse("cannot write ", target, ": it is a folder.");
     std::ofstream stream(staging / name, std::ios::binary);
     stream << bytes;
     stream.close();
     if (!stream) {
-      detail::fail(errc::backend, "cannot write ", target, ": ", std::generic_category().message(errno), ".");
+      throw error(errc::backend,
+                  bench::text("cannot write ", target, ": ", std::generic_category().message(errno), "."));
     }
   }
   // All before the first rename, so that even a process that is killed here leaves no old file beside a new

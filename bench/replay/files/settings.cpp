@@ -6,6 +6,7 @@
 #include <set>
 
 #include "arrays/input_file.hpp"
+#include "common/text.hpp"
 
 namespace hmoe::replay {
 namespace {
@@ -69,8 +70,9 @@ settings::settings(const std::filesystem::path& path)
 
 void settings::allow_only(const std::vector<std::string>& keys) const {
   for (const auto& entry : object_->items()) {
-    detail::require(std::ranges::find(keys, entry.key()) != keys.end(), file_, ": unknown key ",
-                    quote(prefix_ + entry.key()), "; the keys here are ", listed(keys), ".");
+    if (std::ranges::find(keys, entry.key()) == keys.end())
+      bench::refuse(file_, ": unknown key ", quote(prefix_ + entry.key()), "; the keys here are ",
+                    listed(keys), ".");
   }
 }
 
@@ -111,12 +113,12 @@ std::int64_t settings::integer(const std::string& key, std::int64_t least, std::
   // 8.0 is as good as 8. A long double holds every 64-bit integer.
   const long double exact = given.is_number() ? given.get<long double>() : NAN;
   require_value(std::trunc(exact) == exact && least <= exact && exact <= most, key,
-                detail::text("a whole number from ", least, " to ", most));
+                bench::text("a whole number from ", least, " to ", most));
   return static_cast<std::int64_t>(exact);
 }
 
 void settings::refuse(const std::string& key, const std::string& complaint) const {
-  detail::fail(errc::invalid_argument, file_, ": ", prefix_, key, " ", complaint);
+  bench::refuse(file_, ": ", prefix_, key, " ", complaint);
 }
 
 const json& settings::value(const std::string& key) const {

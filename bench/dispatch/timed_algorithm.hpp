@@ -1,6 +1,7 @@
 // One algorithm in the comparison: how it is built, timed and checked.
 #pragma once
 
+#include <bit>
 #include <deque>
 #include <functional>
 #include <memory>
@@ -14,11 +15,11 @@
 namespace hmoe::bench {
 
 template <class T, class Device>
-class contender {
+class timed_algorithm {
   using executor = typename Device::executor;
 
  public:
-  contender(const Device& device, const token_batch<T, executor>& batch, const std::string& name)
+  timed_algorithm(const Device& device, const token_batch<T, executor>& batch, const std::string& name)
       : batch_(batch), context_(batch.context), settings_(batch.settings) {
     result_.algorithm = name;
     std::shared_ptr<token_exchange<T>> plain;
@@ -32,17 +33,17 @@ class contender {
     } else if (name == "baseline") {
       result_.sent = per_choice;
       plain_rows = per_choice.rank_rows[context_.rank()];
-      plain = exchange_ = std::make_shared<baseline_exchange<T, executor>>(batch, plain_rows);
+      plain = exchange_ = std::make_shared<baseline_exchange<T, Device>>(device, batch, plain_rows);
     } else {
       dispatcher_options options = batch.options();
       options.exchange = context_.exchange(algorithm_named(name));
       plain_rows = per_choice.rank_rows[context_.rank()];
       if (settings_.replicas > 0 && settings_.expert_width > 0)
         plain = use_library(options, placement::even(settings_.experts, context_.size()));
-      options.spare_slots = static_cast<int>(detail::ceil_div(settings_.replicas, context_.size()));
+      options.spare_slots = static_cast<int>(ceil_div(settings_.replicas, context_.size()));
       exchange_ = use_library(options, batch.work.base_placement());
       if (!plain) plain = exchange_;
-      if (settings_.has_switches()) switched_.emplace(device, batch, options);
+      if (settings_.has_optimizations()) optimized_.emplace(device, batch, options);
     }
     if (settings_.expert_width > 0) plain_.emplace(device, batch, plain, plain_rows);
     dispatch_ = [this] { exchange_->dispatch(); };
@@ -53,13 +54,13 @@ class contender {
       combine_ = device.capture(combine_);
     }
   }
-  contender(const contender&) = delete;
-  contender& operator=(const contender&) = delete;
+  timed_algorithm(const timed_algorithm&) = delete;
+  timed_algorithm& operator=(const timed_algorithm&) = delete;
 
   void iterate(bool counts) {
     const auto [dispatch_seconds, combine_seconds] = move_tokens();
     const double plain_seconds = plain_ ? timed([&] { plain_->step(); }) : 0;
-    const double layer_seconds = switched_ ? timed([&] { switched_->step(); }) : plain_seconds;
+    const double layer_seconds = optimized_ ? timed([&] { optimized_->step(); }) : plain_seconds;
     if (!counts) return;
     dispatch_times_.push_back(dispatch_seconds);
     combine_times_.push_back(combine_seconds);
@@ -72,7 +73,7 @@ class contender {
     result_.combine_us = median_of_slowest(context_, combine_times_);
     result_.layer_us = median_of_slowest(context_, layer_times_);
     result_.plain_layer_us = median_of_slowest(context_, plain_times_);
-    if (switched_) result_.shadowed = switched_->shadowed();
+    if (optimized_) result_.shadowed = optimized_->shadowed();
     if (settings_.check != 0)
       result_.wrong = context_.sum(check_marked_rows() + (plain_ ? check_layers() : 0));
     return result_;
@@ -102,7 +103,7 @@ class contender {
   template <class Work>
   double timed(const Work& work) {
     context_.barrier();
-    const detail::stopwatch watch;
+    const stopwatch watch;
     work();
     exchange_->synchronize();
     return watch.elapsed().count();
@@ -115,14 +116,14 @@ class contender {
 
   template <class U>
   void clear(const buffer<U>& values) const {
-    backend_of(batch_.exec).zero(values.data(), values.view().size * std::int64_t{sizeof(U)});
+    zero_bytes(batch_.exec, values.data(), values.view().size * std::int64_t{sizeof(U)});
   }
 
   std::int64_t check_marked_rows() {
     const std::int64_t hidden = settings_.hidden;
     clear(batch_.y);
-    backend_of(batch_.exec)
-        .zero(exchange_->rows().data, exchange_->rows().rows * hidden * std::int64_t{sizeof(T)});
+    zero_bytes(batch_.exec, exchange_->rows().data,
+               exchange_->rows().rows * hidden * std::int64_t{sizeof(T)});
     timed(dispatch_);
     const std::span<const std::int32_t> offsets = exchange_->offsets();
     std::vector<T> rows =
@@ -142,17 +143,17 @@ class contender {
   }
 
   std::vector<T> dequantized(std::int64_t rows) const {
-    const detail::fp8_row packed{settings_.hidden};
+    const fp8_layout& packed = batch_.work.fp8_rows();
     const std::vector<std::byte> bytes =
-        download(batch_.exec, vector_view{exchange_->quantized_rows(), rows * packed.bytes()});
-    return tabulate<T>(rows, packed.width, [&](std::int64_t row, std::int64_t column) {
-      const std::byte* const start = &bytes[row * packed.bytes()];
-      return static_cast<float>(detail::bits_as<float8_e4m3>(start[column])) *
-             reinterpret_cast<const float*>(start + packed.scales_offset())[column / fp8_group];
+        download(batch_.exec, vector_view{exchange_->quantized_rows(), rows * packed.bytes});
+    return tabulate<T>(rows, settings_.hidden, [&](std::int64_t row, std::int64_t column) {
+      const std::byte* const start = &bytes[row * packed.bytes];
+      return static_cast<float>(std::bit_cast<float8_e4m3>(start[column])) *
+             reinterpret_cast<const float*>(start + packed.scales_offset)[column / fp8_group];
     });
   }
 
-  /// The plain layer against the definition, and the switched one against the plain one.
+  /// The plain layer against the definition, and the optimized one against the plain one.
   std::int64_t check_layers() {
     const auto outputs_of = [&](auto& layer) {
       clear(batch_.y);
@@ -165,14 +166,14 @@ class contender {
     };
     const auto plain = outputs_of(*plain_);
     std::int64_t wrong = batch_.work.wrong_layer_tokens(plain[0], precision);
-    if (!switched_) return wrong;
-    const auto switched = outputs_of(*switched_);
+    if (!optimized_) return wrong;
+    const auto optimized = outputs_of(*optimized_);
     const std::array widths{settings_.hidden, settings_.hidden, settings_.top_k};
     for (std::size_t i = 0; i < widths.size(); ++i)
-      wrong += wrong_rows(switched[i], plain[i], widths[i], precision);
+      wrong += wrong_rows(optimized[i], plain[i], widths[i], precision);
     if (!settings_.backward) return wrong;
     const auto expected = plain_->gradients();
-    return wrong + wrong_rows(download_floats(batch_.exec, switched_->gradients_by_even_placement().view()),
+    return wrong + wrong_rows(download_floats(batch_.exec, optimized_->gradients_by_even_placement().view()),
                               download_floats(batch_.exec,
                                               vector_view{expected.data, expected.rows * expected.columns}),
                               expected.columns, precision);
@@ -184,7 +185,7 @@ class contender {
   layer_result result_;
   std::shared_ptr<token_exchange<T>> exchange_;
   std::optional<plain_layer<T, Device>> plain_;
-  std::optional<switched_layer<T, Device>> switched_;
+  std::optional<optimized_layer<T, Device>> optimized_;
   std::function<void()> dispatch_;
   std::function<void()> combine_;
   std::vector<double> dispatch_times_;
@@ -193,25 +194,25 @@ class contender {
   std::vector<double> plain_times_;
 };
 
-/// `Device` has `exec`, `number<T>`, `multiply(product)` and `capture(work)`.
+/// `Device` has `exec`, `number<T>`, `multiply`, `convert`, `keep_where_positive`, `copy_runs` and `capture`.
 template <class Device>
 layer_findings compare(const Device& device, rank_context& context, const layer_settings& settings) {
   context.calibrate(device.exec);
   const workload work(context, settings);
   const auto run_with = [&]<class T>(T) {
     const token_batch<T, typename Device::executor> batch(context, settings, work, device.exec);
-    std::deque<contender<T, Device>> contenders;
+    std::deque<timed_algorithm<T, Device>> algorithms;
     for (const std::string& name : context.settings().algorithms)
-      contenders.emplace_back(device, batch, name);
-    progress sign(context, "iterations", settings.warmup + settings.iterations);
-    for (int iteration = -settings.warmup; iteration < settings.iterations; ++iteration, sign.step()) {
-      for (const std::size_t which : turn_order(contenders.size(), iteration))
-        contenders[which].iterate(iteration >= 0);
+      algorithms.emplace_back(device, batch, name);
+    progress reporter(context, "iterations", settings.warmup + settings.iterations);
+    for (int iteration = -settings.warmup; iteration < settings.iterations; ++iteration, reporter.step()) {
+      for (const std::size_t which : turn_order(algorithms.size(), iteration))
+        algorithms[which].iterate(iteration >= 0);
     }
     layer_findings found{.expert_loads = work.expert_loads(),
                          .least_network_bytes = work.remote_visits() * batch.wire_bytes(),
                          .results = {}};
-    for (contender<T, Device>& one : contenders) found.results.push_back(one.finish());
+    for (timed_algorithm<T, Device>& one : algorithms) found.results.push_back(one.finish());
     return found;
   };
   if (settings.dtype == "f32") return run_with(float{});

@@ -2,14 +2,14 @@
 #include <memory>
 #include <type_traits>
 
-#include "common/gpu.cuh"
+#include "common/gpu.hpp"
 #include "kernels/gates.hpp"
 #include "kernels/rows.hpp"
 
 namespace hmoe::bench {
 namespace {
 
-void check(cudaError_t status) { detail::check_cuda(status, "to time a kernel"); }
+void check(cudaError_t status) { check_cuda(status, "to time a kernel"); }
 
 std::shared_ptr<std::remove_pointer_t<cudaEvent_t>> timing_event() {
   cudaEvent_t made = nullptr;
@@ -44,13 +44,13 @@ struct cuda_device {
 
 }  // namespace
 
-void add_gpu_contests(const suite_settings& settings) {
+void add_gpu_benchmarks(const suite_settings& settings) {
   const cuda_device device{.repeats = settings.quick ? 1 : 10};
-  add_gate_contests(settings, device);
-  add_plan_contests(settings, device);
-  add_growth_contests(settings, device);
-  for (const std::int64_t tokens : {128, 8192}) add_row_contests(settings, device, tokens);
-  add_layout_contests(settings, device);
+  add_gate_benchmarks(settings, device);
+  add_plan_benchmarks(settings, device);
+  add_growth_benchmarks(settings, device);
+  for (const std::int64_t tokens : {128, 8192}) add_row_benchmarks(settings, device, tokens);
+  add_layout_benchmarks(settings, device);
 }
 
 }  // namespace hmoe::bench

@@ -1,6 +1,5 @@
-#include "common/gpu.cuh"
-
 #include "alltoall/sweep.hpp"
+#include "common/gpu.hpp"
 
 namespace hmoe::bench {
 

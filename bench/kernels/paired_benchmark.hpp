@@ -1,4 +1,4 @@
-// Every benchmark is a contest: some work, timed in turn with its limit or baseline, and then checked.
+// Every benchmark is a pair: some work, timed in turn with its limit or baseline, and then checked.
 #pragma once
 
 #include <cstdint>
@@ -12,9 +12,9 @@ namespace hmoe::bench {
 using timer = std::function<double()>;
 
 /// The three functions own whatever they work on.
-struct contest {
+struct paired_benchmark {
   timer work;
-  timer rival;
+  timer reference;
   std::function<bool()> is_right;  ///< Looks at what `work` last wrote.
   std::int64_t bytes = 0;          ///< That must be read and written, if memory is the limit.
   std::map<std::string, double> counters{};
@@ -41,13 +41,13 @@ struct suite_settings {
 };
 
 /// Registers a benchmark. `prepare` runs only if it is selected.
-void add_contest(const suite_settings& settings, const std::string& name, comparison reported,
-                 std::function<contest()> prepare);
+void add_benchmark(const suite_settings& settings, const std::string& name, comparison reported,
+                   std::function<paired_benchmark()> prepare);
 /// Whether any has thrown, or given a wrong result.
-bool any_contest_failed();
+bool any_benchmark_failed();
 
-void add_host_contests(const suite_settings& settings);
+void add_host_benchmarks(const suite_settings& settings);
 /// Throws if there is no GPU.
-void add_gpu_contests(const suite_settings& settings);
+void add_gpu_benchmarks(const suite_settings& settings);
 
 }  // namespace hmoe::bench

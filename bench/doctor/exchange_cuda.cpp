@@ -1,4 +1,4 @@
-#include "common/gpu.cuh"
+#include "common/gpu.hpp"
 #include "doctor/exchange.hpp"
 
 namespace hmoe::doctor {

@@ -1,15 +1,15 @@
 #include <cublas_v2.h>
 
-#include "common/gpu.cuh"
-
-#include "dispatch/contender.hpp"
+#include "common/gpu.hpp"
+#include "dispatch/gpu_steps.hpp"
+#include "dispatch/timed_algorithm.hpp"
 
 namespace hmoe::bench {
 namespace {
 
 void check_cublas(cublasStatus_t status) {
   if (status != CUBLAS_STATUS_SUCCESS)
-    throw error(errc::backend, detail::text("cuBLAS failed: ", cublasGetStatusString(status), "."), status);
+    throw error(errc::backend, text("cuBLAS failed: ", cublasGetStatusString(status), "."), status);
 }
 
 class gpu_device : public gpu_stream {
@@ -19,6 +19,7 @@ class gpu_device : public gpu_stream {
   using number = T;
 
   explicit gpu_device(bool multiplies) {
+    check_cuda(load_gpu_steps(), "to load a kernel");
     if (!multiplies) return;
     check_cublas(cublasCreate(&blas_));
     check_cublas(cublasSetStream(blas_, stream.get()));
@@ -26,6 +27,19 @@ class gpu_device : public gpu_stream {
   ~gpu_device() {
     // After a failure the stream may be stuck, and this would wait for it.
     if (blas_ != nullptr && std::uncaught_exceptions() == 0) cublasDestroy(blas_);
+  }
+
+  /// The products run in the rows' own type, so this only copies.
+  template <class T>
+  void convert(const T* from, T* to, std::int64_t count) const {
+    copy_bytes(exec, to, from, count * std::int64_t{sizeof(T)});
+  }
+  template <class T>
+  void keep_where_positive(const T* gate, T* values, std::int64_t count) const {
+    check_cuda(keep_where_positive_on_gpu(exec.stream(), gate, values, count), "to launch a kernel");
+  }
+  void copy_runs(const byte_run* runs, std::int64_t count, std::int64_t longest) const {
+    check_cuda(copy_runs_on_gpu(exec.stream(), runs, count, longest), "to launch a kernel");
   }
 
   /// cuBLAS is column-major, so it is given the transposed product.

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "common/clock.hpp"
 #include "kernels/gates.hpp"
 #include "kernels/rows.hpp"
 
@@ -15,7 +16,7 @@ struct host_device {
   static timer time(const std::function<void()>& work) {
     work();
     return [work] {
-      const detail::stopwatch watch;
+      const stopwatch watch;
       work();
       return watch.elapsed().count();
     };
@@ -70,15 +71,15 @@ class standard_router {
   chosen_experts chosen_;
 };
 
-void add_baseline_contest(const suite_settings& settings, const host_device& device) {
+void add_baseline_benchmark(const suite_settings& settings, const host_device& device) {
   const gate_shape shape{settings.tokens(8192), 256, 8};
-  add_contest(settings, "gate_and_plan/host/vs_standard_library/" + shape.name(), speedup, [=] {
+  add_benchmark(settings, "gate_and_plan/host/vs_standard_library/" + shape.name(), speedup, [=] {
     const auto layer = make_layer(device, shape);
     const auto standard = std::make_shared<standard_router>(shape);
-    contest match = gate_and_plan(device, layer, {});
-    match.rival = host_device::time([=] { standard->route_and_plan(); });
-    match.is_right = [=] { return plan_is_right(*layer) && standard->agrees_with(layer->batch.chosen()); };
-    return match;
+    paired_benchmark pair = gate_and_plan(device, layer, {});
+    pair.reference = host_device::time([=] { standard->route_and_plan(); });
+    pair.is_right = [=] { return plan_is_right(*layer) && standard->agrees_with(layer->batch.chosen()); };
+    return pair;
   });
 }
 
@@ -91,14 +92,14 @@ chosen_experts portable_choices(const suite_settings& settings, std::size_t whic
   return batch.chosen();
 }
 
-void add_host_contests(const suite_settings& settings) {
+void add_host_benchmarks(const suite_settings& settings) {
   const host_device device;
-  add_gate_contests(settings, device);
-  add_plan_contests(settings, device);
-  add_baseline_contest(settings, device);
-  add_growth_contests(settings, device);
-  add_row_contests(settings, device, 1024);
-  add_layout_contests(settings, device);
+  add_gate_benchmarks(settings, device);
+  add_plan_benchmarks(settings, device);
+  add_baseline_benchmark(settings, device);
+  add_growth_benchmarks(settings, device);
+  add_row_benchmarks(settings, device, 1024);
+  add_layout_benchmarks(settings, device);
 }
 
 }  // namespace hmoe::bench

@@ -1,4 +1,4 @@
-#include "kernels/contest.hpp"
+#include "kernels/paired_benchmark.hpp"
 
 #include <benchmark/benchmark.h>
 
@@ -18,24 +18,24 @@ double median(std::vector<double> values) {
   return values[values.size() / 2];
 }
 
-void hold(benchmark::State& state, comparison reported, const contest& match) {
+void hold(benchmark::State& state, comparison reported, const paired_benchmark& pair) {
   std::vector<double> ratios;
   for ([[maybe_unused]] auto iteration : state) {
-    const double rival_seconds = match.rival();
-    const double seconds = match.work();
+    const double reference_seconds = pair.reference();
+    const double seconds = pair.work();
     state.SetIterationTime(seconds);
-    ratios.push_back(reported.more_is_better ? rival_seconds / seconds : seconds / rival_seconds);
+    ratios.push_back(reported.more_is_better ? reference_seconds / seconds : seconds / reference_seconds);
   }
-  if (!match.is_right()) throw std::runtime_error("the result is wrong");
+  if (!pair.is_right()) throw std::runtime_error("the result is wrong");
   state.counters[reported.counter] = median(ratios);
-  for (const auto& [name, value] : match.counters) state.counters[name] = value;
-  if (match.bytes > 0) state.SetBytesProcessed(state.iterations() * match.bytes);
+  for (const auto& [name, value] : pair.counters) state.counters[name] = value;
+  if (pair.bytes > 0) state.SetBytesProcessed(state.iterations() * pair.bytes);
 }
 
 }  // namespace
 
-void add_contest(const suite_settings& settings, const std::string& name, comparison reported,
-                 std::function<contest()> prepare) {
+void add_benchmark(const suite_settings& settings, const std::string& name, comparison reported,
+                   std::function<paired_benchmark()> prepare) {
   const auto run = [reported, prepare = std::move(prepare)](benchmark::State& state) {
     try {
       hold(state, reported, prepare());
@@ -52,6 +52,6 @@ void add_contest(const suite_settings& settings, const std::string& name, compar
       ->Unit(benchmark::kMicrosecond);
 }
 
-bool any_contest_failed() { return failed; }
+bool any_benchmark_failed() { return failed; }
 
 }  // namespace hmoe::bench
