@@ -26,13 +26,13 @@ struct matrix_product {
 };
 
 template <class T, class Device>
-class expert_layers {
+class expert_networks {
  public:
   /// What the products run in.
   using number = typename Device::template number<T>;
 
   /// `most_rows` is over all parts of a step; the first slots hold `experts`.
-  expert_layers(const Device& device, const layer_settings& settings, const workload& work,
+  expert_networks(const Device& device, const layer_settings& settings, const workload& work,
                 std::span<const std::int32_t> experts, std::int64_t slots, std::int64_t most_rows)
       : device_(device),
         hidden_(static_cast<int>(settings.hidden)),

@@ -40,14 +40,14 @@ class plain_layer {
   std::shared_ptr<token_exchange<T>> exchange_;
   bool training_;
   std::int64_t slots_;
-  expert_layers<T, Device> experts_;
+  expert_networks<T, Device> experts_;
 };
 
 /// Everything that shadowing costs is inside the step: counting, choosing, and moving weights and gradients.
 template <class T, class Device>
 class optimized_layer {
   using executor = typename Device::executor;
-  using number = typename expert_layers<T, Device>::number;
+  using number = typename expert_networks<T, Device>::number;
 
  public:
   optimized_layer(const Device& device, const token_batch<T, executor>& batch, dispatcher_options options)
@@ -174,7 +174,7 @@ class optimized_layer {
   communicator<executor> ranks_;
   buffer<std::int32_t> counts_;
   buffer<T> outputs_;
-  std::optional<expert_layers<T, Device>> experts_;
+  std::optional<expert_networks<T, Device>> experts_;
   std::optional<dispatcher<T, executor>> moe_;
   shadow_options model_;
   std::vector<plan> parts_;

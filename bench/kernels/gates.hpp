@@ -59,7 +59,7 @@ std::vector<gate_case<Executor>> gate_cases(const suite_settings& settings) {
   return cases;
 }
 
-/// What the case gives on the host without vector code, which every executor must pair bit for bit.
+/// What the case gives on the host without vector code, which every executor must match bit for bit.
 chosen_experts portable_choices(const suite_settings& settings, std::size_t which);
 
 /// The sum of the chosen logits, for a gate with one choice and no drops.

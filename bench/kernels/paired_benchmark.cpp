@@ -18,7 +18,7 @@ double median(std::vector<double> values) {
   return values[values.size() / 2];
 }
 
-void hold(benchmark::State& state, comparison reported, const paired_benchmark& pair) {
+void time_and_check(benchmark::State& state, comparison reported, const paired_benchmark& pair) {
   std::vector<double> ratios;
   for ([[maybe_unused]] auto iteration : state) {
     const double reference_seconds = pair.reference();
@@ -38,7 +38,7 @@ void add_benchmark(const suite_settings& settings, const std::string& name, comp
                    std::function<paired_benchmark()> prepare) {
   const auto run = [reported, prepare = std::move(prepare)](benchmark::State& state) {
     try {
-      hold(state, reported, prepare());
+      time_and_check(state, reported, prepare());
     } catch (const std::exception& trouble) {
       failed = true;
       state.SkipWithError(trouble.what());

@@ -25,7 +25,7 @@ def run(*flags):
 
 @unittest.skipUnless(KERNELS.exists(), "built without Google Benchmark")
 class Kernels(unittest.TestCase):
-    def test_every_benchmark_is_right_and_has_a_rival(self):
+    def test_every_benchmark_is_right_and_has_a_reference(self):
         with tempfile.TemporaryDirectory() as folder:
             report = Path(folder, "report")
             done = run("--quick", "--device", "host", "--json", report)
