@@ -1,6 +1,10 @@
-# A folder's NAME_test.cpp is built for the host and for CUDA, NAME_host_test.cpp for the host only, and
-# NAME_test.cu for CUDA only. Each folder is one translation unit per executor, which shares the cost of the
-# templates. The programs are hmoe-test-FOLDER-EXECUTOR.
+# A folder's tests are the programs hmoe-test-FOLDER-host and hmoe-test-FOLDER-cuda. A file's name says which it is in:
+#   NAME_test.cpp         both
+#   NAME_host_test.cpp    the host's
+#   NAME_cuda_test.cpp    CUDA's
+#   NAME_kernel_test.cpp  both, and nvcc compiles it for CUDA, since it has device code of its own
+#   NAME_test.cu          CUDA's, by nvcc
+# A program's sources are one translation unit for each compiler, since much of the time goes on the headers.
 
 include(header-checks.cmake)
 
@@ -10,33 +14,63 @@ if(NOT GTest_FOUND)
   return()
 endif()
 
-set(HMOE_TEST_OPTIMIZATION -O1 CACHE STRING "How the tests' host code is optimised; building takes longer than running")
+set(HMOE_TEST_OPTIMIZATION -O0 CACHE STRING "How the tests' own host code is optimised; building takes longer than running")
 add_custom_target(hmoe-tests)
 add_custom_target(hmoe-gpu-tests)
 
-# hmoe_add_test_program(NAME host|cuda SOURCES file... [USE backend...] [LINK library...] [OPTIMIZED])
-function(hmoe_add_test_program name executor)
-  cmake_parse_arguments(PARSE_ARGV 2 test OPTIMIZED "" "SOURCES;USE;LINK")
-  set(target hmoe-test-${name})
-  if(executor STREQUAL "cuda")
-    hmoe_unit(unit ${name}.cu ${test_SOURCES})
-    add_dependencies(hmoe-gpu-tests ${target})
-  else()
-    hmoe_unit(unit ${name}.cpp ${test_SOURCES})
-  endif()
-  add_executable(${target} ${unit})
-  add_dependencies(hmoe-tests ${target})
-  hmoe_use(${target} ${test_USE})
-  target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-  target_link_libraries(${target} PRIVATE ${test_LINK} GTest::gtest)
-  if(NOT test_OPTIMIZED)
-    target_compile_options(${target} PRIVATE -UNDEBUG
-      $<$<COMPILE_LANGUAGE:CXX>:${HMOE_TEST_OPTIMIZATION}> $<$<COMPILE_LANGUAGE:CUDA>:-lineinfo>)
-  endif()
-endfunction()
-
 # nvcc refuses a second -O, so the build type's is removed. Device code is optimised either way.
 string(REGEX REPLACE "-O[0-3]" "" CMAKE_CUDA_FLAGS_RELEASE "${CMAKE_CUDA_FLAGS_RELEASE}")
+
+# Gives a target its sources and flags. USE is for hmoe_use, and OPTIMIZE replaces HMOE_TEST_OPTIMIZATION.
+function(hmoe_set_up_test target executor)
+  cmake_parse_arguments(PARSE_ARGV 2 test "" OPTIMIZE "SOURCES;USE;LINK")
+  set(for_nvcc "")
+  if(executor STREQUAL "cuda")
+    set(pattern "(\\.cu|_kernel_test\\.cpp|scale_rows\\.cpp)$")
+    if("HEADER_ONLY" IN_LIST test_USE)
+      set(pattern .)
+    endif()
+    set(for_nvcc ${test_SOURCES})
+    list(FILTER for_nvcc INCLUDE REGEX ${pattern})
+    list(FILTER test_SOURCES EXCLUDE REGEX ${pattern})
+    list(APPEND test_USE CUDA NCCL)
+  endif()
+  if(test_SOURCES)
+    hmoe_unit(unit ${target}.cpp ${test_SOURCES})
+    target_sources(${target} PRIVATE ${unit})
+  endif()
+  if(for_nvcc)
+    hmoe_unit(unit ${target}.cu ${for_nvcc})
+    target_sources(${target} PRIVATE ${unit})
+  endif()
+  if(NOT test_OPTIMIZE)
+    set(test_OPTIMIZE ${HMOE_TEST_OPTIMIZATION})
+  endif()
+
+  hmoe_use(${target} ${test_USE})
+  target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  target_compile_definitions(${target} PRIVATE HMOE_TEST_CUDA=$<STREQUAL:${executor},cuda>)
+  target_link_libraries(${target} PRIVATE ${test_LINK} GTest::gtest)
+  target_compile_options(${target} PRIVATE -UNDEBUG
+    $<$<COMPILE_LANGUAGE:CXX>:${test_OPTIMIZE}> $<$<COMPILE_LANGUAGE:CUDA>:-lineinfo>)
+endfunction()
+
+add_library(hmoe_test_support_host STATIC)
+hmoe_set_up_test(hmoe_test_support_host host SOURCES support/scale_rows.cpp LINK GTest::gtest_main)
+if(hmoe_has_CUDA)
+  add_library(hmoe_test_support_cuda STATIC)
+  hmoe_set_up_test(hmoe_test_support_cuda cuda SOURCES support/scale_rows.cpp support/gpu_main.cpp)
+endif()
+
+# hmoe_add_test_program(NAME host|cuda ...) takes the further arguments of hmoe_set_up_test.
+function(hmoe_add_test_program name executor)
+  add_executable(hmoe-test-${name})
+  hmoe_set_up_test(hmoe-test-${name} ${executor} ${ARGN} LINK hmoe_test_support_${executor})
+  add_dependencies(hmoe-tests hmoe-test-${name})
+  if(executor STREQUAL "cuda")
+    add_dependencies(hmoe-gpu-tests hmoe-test-${name})
+  endif()
+endfunction()
 
 file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*_test.cpp */*_test.cu)
 list(TRANSFORM sources REPLACE "/.*" "" OUTPUT_VARIABLE layers)
@@ -53,19 +87,27 @@ foreach(layer IN LISTS layers)
   endif()
 
   file(GLOB host_sources ${layer}/*_test.cpp)
+  list(FILTER host_sources EXCLUDE REGEX "_cuda_test\\.cpp$")
   if(host_sources)
-    hmoe_add_test_program(${layer}-host host SOURCES ${host_sources} LINK ${libraries} GTest::gtest_main)
+    hmoe_add_test_program(${layer}-host host SOURCES ${host_sources} LINK ${libraries})
     hmoe_add_run(${layer}.host LABELS host unit COMMAND $<TARGET_FILE:hmoe-test-${layer}-host>)
   endif()
 
   file(GLOB cuda_sources ${layer}/*_test.cpp ${layer}/*_test.cu)
   list(FILTER cuda_sources EXCLUDE REGEX "_host_test\\.cpp$")
   if(cuda_sources AND hmoe_has_CUDA)
-    hmoe_add_test_program(${layer}-cuda cuda USE CUDA NCCL LINK ${libraries}
-      SOURCES ${cuda_sources} ${CMAKE_CURRENT_SOURCE_DIR}/support/gpu_main.cu)
+    hmoe_add_test_program(${layer}-cuda cuda SOURCES ${cuda_sources} LINK ${libraries})
     hmoe_add_run(${layer}.cuda LABELS cuda unit COMMAND $<TARGET_FILE:hmoe-test-${layer}-cuda>)
   endif()
 endforeach()
+
+# The kernels from the headers alone, for the tests' GPUs. On a simulator those lack the hardware's conversions, which
+# hmoe::compiled_cuda has. It takes a minute to compile, so it is built only by name.
+if(hmoe_has_CUDA)
+  add_executable(hmoe-test-header-only-cuda EXCLUDE_FROM_ALL)
+  hmoe_set_up_test(hmoe-test-header-only-cuda cuda USE HEADER_ONLY
+    SOURCES dispatch/fp8_test.cpp dispatch/layer_test.cpp support/gpu_main.cpp)
+endif()
 
 file(GLOB sources CONFIGURE_DEPENDS mpi/*.cpp)
 if(sources AND hmoe_has_MPI)
@@ -75,9 +117,9 @@ if(sources AND hmoe_has_MPI)
   endforeach()
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS nccl/*.cu)
+file(GLOB sources CONFIGURE_DEPENDS nccl/*.cpp)
 if(sources AND hmoe_has_MPI AND hmoe_has_NCCL)
-  hmoe_add_test_program(nccl cuda SOURCES ${sources} USE MPI CUDA NCCL)
+  hmoe_add_test_program(nccl cuda SOURCES ${sources} USE MPI)
   hmoe_add_run(nccl.4 LABELS cuda unit RANKS 4 COMMAND $<TARGET_FILE:hmoe-test-nccl>)
   # Only a simulated GPU heeds the setting.
   hmoe_add_run(nccl.no-peer-access LABELS cuda unit RANKS 4
@@ -88,7 +130,7 @@ endif()
 # These move gigabytes, which a sanitizer would make too slow and too large.
 file(GLOB sources CONFIGURE_DEPENDS long/*.cpp)
 if(sources AND NOT HMOE_SANITIZE)
-  hmoe_add_test_program(long host SOURCES ${sources} LINK GTest::gtest_main OPTIMIZED)
+  hmoe_add_test_program(long host SOURCES ${sources} OPTIMIZE -O2)
   hmoe_add_run(long LABELS host long COMMAND $<TARGET_FILE:hmoe-test-long>)
   set_tests_properties(long PROPERTIES RUN_SERIAL TRUE)
 endif()

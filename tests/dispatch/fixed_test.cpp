@@ -176,7 +176,7 @@ TEST_F(FixedSizes, ALayerFollowsNewRoutingAndLiveCounts) {
   });
 }
 
-#ifdef __CUDACC__
+#if HMOE_TEST_CUDA
 TEST_F(FixedSizes, AWholeLayerIsCapturedOnceAndReplayed) {
   for (const int ranks : {1, 2, 3}) {
     on_ranks(ranks, [&](const executor& exec, thread_transport& world) {

@@ -51,7 +51,7 @@ TEST_F(Growth, LiveInboxesAndOlderPlansStayValid) {
   }
 }
 
-#ifndef __CUDACC__
+#if !HMOE_TEST_CUDA
 /// Counts what is taken from the executor's memory, and refuses blocks above a size.
 class watched_memory final : public std::pmr::memory_resource {
  public:

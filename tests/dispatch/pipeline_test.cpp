@@ -126,7 +126,7 @@ TEST_F(Pipeline, RefusesTooFewInboxesAndNoParts) {
   EXPECT_TRUE(refuses({"inboxes is 3", "needs 6"}, [&] { forward(2); }));
 }
 
-#ifndef __CUDACC__
+#if !HMOE_TEST_CUDA
 // Rank 0 stays inside its first part until rank 1 has its third, which only a background transfer can bring.
 TEST_F(Pipeline, TransfersAdvanceWhileTheExpertsRun) {
   std::atomic<bool> third_part_arrived = false;

@@ -125,6 +125,17 @@ TEST_F(Placement, WeightsMoveBetweenTablesAndGradientsSum) {
   }
 }
 
+TEST_F(Placement, SumsMoreReplicasThanATokenCanHaveChoices) {
+  constexpr int replicas = limits::top_k + 2;
+  const executor exec = make_executor();
+  auto moe = make_dispatcher<float>(exec, {.experts = 1, .top_k = 1, .hidden = 1});
+  const array<float> terms(exec, tabulate<float>(replicas, 1, [](int slot, int) { return slot; })),
+      total(exec, 1);
+  moe.sum_replicas({1, {std::vector<std::int32_t>(replicas)}}, terms.matrix(1), placement::even(1, 1),
+                   total.matrix(1));
+  EXPECT_EQ(total.read(), std::vector<float>{replicas * (replicas - 1) / 2.0F});
+}
+
 TEST_F(Placement, ShadowsAreFilledAndSummedInPlace) {
   const placement base = placement::even(3, 3), shadowed(3, {{0}, {1, 0}, {2, 0}});
   on_ranks(3, [&](const executor& exec, thread_transport& world) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "support/layer_checks.hpp"
+#include "support/scale_rows.hpp"
 
 namespace hmoe::test {
 
@@ -30,23 +31,6 @@ inline float expert_factor(int expert) {
   return expert % 2 == 0 ? 2.0F : -static_cast<float>(1 << expert % 3);
 }
 
-/// Output column c is input column c modulo the input's width, times the expert's factor.
-template <class In, class Out>
-struct scale_by_expert {
-  const std::int32_t* offsets;
-  const float* factors;
-  int slots;
-  matrix_view<In> input;
-  matrix_view<Out> output;
-
-  HMOE_HOST_DEVICE void operator()(std::int64_t row) const {
-    int slot = 0;
-    while (slot < slots && offsets[slot + 1] <= row) ++slot;
-    for (std::int64_t c = 0; slot < slots && c < output.columns; ++c)
-      output(row, c) = Out(factors[slot] * static_cast<float>(input(row, c % input.columns)));
-  }
-};
-
 /// Runs on the executor, with no host in the loop.
 class scaling_experts {
  public:
@@ -55,12 +39,8 @@ class scaling_experts {
                                 return expert_factor(experts[slot]);
                               })) {}
 
-  template <class In, class Out>
-  void operator()(const plan& made, matrix_view<In> input, matrix_view<Out> output) const {
-    run(backend_of(exec_),
-        detail::each(input.rows,
-                     scale_by_expert<In, Out>{made.offsets().data, factors_.data(),
-                                              static_cast<int>(factors_.view().size), input, output}));
+  void operator()(const plan& made, const detail::any_view& input, const detail::any_view& output) const {
+    scale_rows(exec_, made.offsets(), factors_.data(), input, output);
   }
 
  private:

@@ -87,7 +87,7 @@ TEST_F(Repeatable, ByNodeRepeatsItsBitsAndStaysWithinRounding) {
   for (std::size_t i = 0; i < first.size(); ++i) ASSERT_NEAR(first[i], expected[i], 16 * 0x1p-8);
 }
 
-#ifndef __CUDACC__
+#if !HMOE_TEST_CUDA
 TEST_F(Repeatable, VectorCodeAndThreadsChangeNoBit) {
   const noisy_batch batch{.tokens = 1100, .hidden = 1001};  // enough for stores that bypass the cache
   const std::vector<float> expected = batch.expected();

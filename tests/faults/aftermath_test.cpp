@@ -129,7 +129,7 @@ TEST_F(Aftermath, ARankThatLagsHearsOfALaterCallsFailure) {
   });
 }
 
-#ifndef __CUDACC__
+#if !HMOE_TEST_CUDA
 TEST_F(Aftermath, ASplitCallsFailureKeepsItsCodeIfTheNextOneMeetsItFirst) {
   const layer_case layer = small_layer({.timeout = short_timeout}, 2);
   on_ranks(2, [&](const executor& exec, thread_transport& world) {

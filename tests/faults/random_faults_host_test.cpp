@@ -42,7 +42,8 @@ class random_scene {
       // Most of the first batches are construction's, so a fault skips them three times in four.
       int batches_left = draw(5, 4) == 0 ? draw(6, 30) : -1;
       world.before_start = [&](const batch&) {
-        if (kind_ == mishap::jitter && random() % 16 == 0) std::this_thread::sleep_for(detail::nap);
+        if (kind_ == mishap::jitter && random() % 16 == 0)
+          std::this_thread::sleep_for(detail::shortest_sleep);
         if (world.rank() == victim_ && batches_left-- == 0) suffer();
       };
       stage_.play(world, false, [&] { run_rank(world, memory, batches_left); });

@@ -35,7 +35,7 @@ TEST_F(Release, OnlyWhatALateMessageCanReachIsKept) {
   });
 }
 
-#ifdef __CUDACC__
+#if HMOE_TEST_CUDA
 TEST_F(Release, AfterAMeetingTimesOutAllIsFreed) {
   const layer_case layer = small_layer({.timeout = short_timeout}, 2);
   starting_line built(2);

@@ -9,6 +9,8 @@
 #include <thread>
 #include <vector>
 
+#include <hmoe/detail/comm/message_list.hpp>
+
 #include "support/sanitizers.hpp"
 #include "support/small_layer.hpp"
 #include "support/tapped_transport.hpp"
@@ -178,7 +180,7 @@ class failing_memory final : public std::pmr::memory_resource {
 };
 
 inline executor with_memory([[maybe_unused]] const executor& exec, std::pmr::memory_resource* memory) {
-#ifdef __CUDACC__
+#if HMOE_TEST_CUDA
   return executor(exec.stream(), memory);
 #else
   return executor({.memory = memory});

@@ -1,4 +1,6 @@
 // Several objects on one transport, and what one rank's exception does to the others.
+#include <hmoe/detail/comm/agreement.hpp>
+
 #include "faults/scene.hpp"
 #include "support/shared_order_checks.hpp"
 
@@ -102,7 +104,7 @@ TEST_F(SharedTransport, TheRankThatFailedFirstIsRethrownEvenIfItUnwindsLast) {
     }
     peers.desert("no data");
     echoed.wait();
-    std::this_thread::sleep_for(100 * detail::nap);
+    std::this_thread::sleep_for(100 * detail::shortest_sleep);
     throw std::domain_error("no data");
   };
   EXPECT_THROW(run_thread_ranks(2, job), std::domain_error);

@@ -47,7 +47,7 @@ std::int64_t open_files() { return std::distance(std::filesystem::directory_iter
 void train_step(float_dispatcher& moe, const round_trip& trip, int step) {
   constexpr int now_and_then = 101;
   if (step % now_and_then == now_and_then - 1 && moe.rank() == 0)
-    std::this_thread::sleep_for(20 * detail::nap);
+    std::this_thread::sleep_for(20 * detail::shortest_sleep);
   const matrix_view<float> x = trip.inputs.x.view();
   const plan made = moe.plan(trip.inputs.chosen());
   const inbox<float> arrived =

@@ -1,4 +1,4 @@
-// Lets one test source run on both executors: g++ builds it for the host, and nvcc for CUDA.
+// Lets one test source run on both executors. HMOE_TEST_CUDA says which one this build is for.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -11,9 +11,10 @@
 
 #include <hmoe/core/error.hpp>
 #include <hmoe/core/view.hpp>
+#include <hmoe/detail/core/deadline.hpp>
 #include <hmoe/detail/core/memory.hpp>
 
-#ifdef __CUDACC__
+#if HMOE_TEST_CUDA
 #include <hmoe/cuda/executor.hpp>
 #else
 #include <hmoe/host/executor.hpp>
@@ -21,7 +22,7 @@
 
 namespace hmoe::test {
 
-#ifdef __CUDACC__
+#if HMOE_TEST_CUDA
 using executor = cuda_executor;
 inline constexpr bool on_gpu = true;
 
@@ -85,11 +86,11 @@ inline executor make_executor(int /*rank*/ = 0) { return {}; }
 class on_device : public testing::Test {
  protected:
   void SetUp() override {
-#ifdef __CUDACC__
+#if HMOE_TEST_CUDA
     if (gpu_count() == 0) GTEST_SKIP() << "no GPU";
 #endif
   }
-#ifdef __CUDACC__
+#if HMOE_TEST_CUDA
   void TearDown() override { late_freeing_memory::get().free_all(); }
 #endif
 };

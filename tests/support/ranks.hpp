@@ -4,7 +4,7 @@
 #include <array>
 #include <vector>
 
-#ifdef __CUDACC__
+#if HMOE_TEST_CUDA
 #include <hmoe/cuda.cuh>
 #else
 #include <hmoe/hmoe.hpp>

@@ -15,7 +15,7 @@
 namespace hmoe::test {
 namespace {
 
-using host_sharing = detail::sharing<detail::host_backend>;
+using host_sharing = detail::host_sharing;
 constexpr std::int64_t mebibyte = 1 << 20;
 
 /// Gives this process a /dev/shm of its own, of a container's usual size.

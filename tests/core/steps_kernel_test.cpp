@@ -1,6 +1,6 @@
 #include <random>
 
-#include "support/device.hpp"
+#include "support/steps.hpp"
 
 namespace hmoe::test {
 namespace {

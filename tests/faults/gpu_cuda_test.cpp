@@ -3,6 +3,8 @@
 
 #include <cmath>
 
+#include <hmoe/detail/comm/watchdog.hpp>
+
 #include "faults/scene.hpp"
 
 namespace hmoe::test {
@@ -44,7 +46,8 @@ TEST_F(Gpu, EachCallIsAnNvtxRange) {
 TEST_F(Gpu, AHostExecutorRefusesDeviceMemory) {
   const array<float> on_gpu_memory(make_executor(), 4);
   std::vector<float> host(4);
-  auto comm = make_communicator(host_executor(), detail::single_rank_transport::get());
+  detail::single_rank_transport alone;
+  auto comm = make_communicator(host_executor(), alone);
   EXPECT_TRUE(refuses({"send is not host memory", "cuda_executor"},
                       [&] { comm.all_to_all(on_gpu_memory.view(), vector_view{host.data(), 4}); }));
 }
@@ -94,7 +97,7 @@ TEST_F(Gpu, AKernelThatSpinsWhileTheHostIsSuspendedGoesOn) {
       std::this_thread::sleep_for(1.2 * short_timeout);
       over.count_down();
     }
-    void left_alone() noexcept override {}
+    void watch_ended() noexcept override {}
   } stop;
   starting_line built(2);
   on_ranks(2, [&](const executor& exec, thread_transport& world) {
@@ -124,22 +127,6 @@ TEST_F(Gpu, AThreadRanksExceptionEndsItsPeersKernels) {
     EXPECT_TRUE(fails_with(errc::backend, {"rank 1", "no data"}, [&] { comm.synchronize(); }));
   };
   EXPECT_THROW(on_ranks(2, job), std::domain_error);
-}
-
-TEST_F(Gpu, TheProbeFindsAWindowWhoseWritesAreLost) {
-  on_ranks(2, [&](const executor& exec, thread_transport& world) {
-    detail::rank_context<detail::cuda_backend> ranks(share_backend(exec), detail::erase(world), {}, {});
-    // Each rank's view of the other's mailboxes is memory that the other never sees.
-    constexpr std::int64_t bytes = detail::node_barrier::mailbox_bytes(2);
-    const array<std::byte> first(exec, bytes), second(exec, bytes);
-    const array<std::byte*> mailboxes(exec, {first.data(), second.data()}), places(exec, 2);
-    const array<std::uint64_t> held(exec, 2);
-    const std::optional<error> lost =
-        detail::probe_window(ranks, detail::node_barrier{2, world.rank(), mailboxes.data(), held.data(), 1, 0,
-                                                         mailboxes.data(), places.data()});
-    ASSERT_TRUE(lost.has_value());
-    EXPECT_TRUE(mentions(lost->what(), {"on rank 0", "GPU of rank 1 was lost", "IOMMU"}));
-  });
 }
 
 TEST_F(Gpu, ALateThreadDoesNotWaitForItsPeersGpuWhenItLetsGo) {

@@ -1,7 +1,7 @@
 // Ranks that stay away or disagree under NCCL.
 #include <cmath>
 
-#include "nccl/fixture.cuh"
+#include "nccl/fixture.hpp"
 
 namespace hmoe::test {
 namespace {

@@ -1,7 +1,7 @@
 // NCCL, CUDA IPC and staging through MPI, when nothing goes wrong.
 #include <hmoe/transport/conformance.hpp>
 
-#include "nccl/fixture.cuh"
+#include "nccl/fixture.hpp"
 #include "support/exchange_checks.hpp"
 #include "support/shared_order_checks.hpp"
 

@@ -1,5 +1,5 @@
 // NCCL launches from a thread of its own, where cudaStreamPerThread would name another stream.
-#include "nccl/fixture.cuh"
+#include "nccl/fixture.hpp"
 
 namespace hmoe::test {
 namespace {
