@@ -113,14 +113,16 @@ concept device_io_of = requires(IO& io, B& on, const std::shared_ptr<B>& backend
 /// cannot.
 template <class S, class B>
 concept sharing_of =
-    requires(B& on, const block_terms& terms, typename S::block& block, const typename S::handle& name) {
+    requires(B& on, typename S::block& block, typename S::mapping& mapping, const typename S::handle& name) {
       requires std::is_trivially_copyable_v<typename S::handle>;  // it names a block for another process
-      typename S::block(on, terms);
+      requires std::constructible_from<typename S::block, B&, const block_terms&>;
       { block.data() } -> std::same_as<std::byte*>;
       { block.name() } -> std::same_as<typename S::handle>;
       block.close_name();  // once the peers have mapped it
       block.claim();       // after that: makes sure that the memory is really there
-      { typename S::mapping(on, name).data() } -> std::same_as<std::byte*>;  // another process's block
+      requires std::constructible_from<typename S::mapping, B&,
+                                       const typename S::handle&>;  // another process's block
+      { mapping.data() } -> std::same_as<std::byte*>;
       S::reach(on, name);  // makes another thread's block usable from this one
       { S::queue_of(on) } -> std::same_as<std::uint64_t>;  // equal for threads that share a stream, or else 0
       { S::needs_probe } -> std::convertible_to<bool>;  // whether a mapping may lose writes without an error
