@@ -26,8 +26,13 @@ rank_context::rank_context(const job_settings& settings, transport_pointer contr
 }
 
 exchange_options rank_context::exchange(algorithm scheme) const {
-  const std::int64_t usual =
-      std::visit([](auto* world) { return world->features().network_message_bytes; }, data_);
+  const auto preferred_size = [](auto* world) -> std::int64_t {
+    if constexpr (requires { world->features(); })
+      return world->features().network_message_bytes;
+    else
+      return 0;
+  };
+  const std::int64_t usual = std::visit(preferred_size, data_);
   return {.algorithm = scheme,
           .topology = nodes_,
           .timeout = std::chrono::duration<double>(settings_.timeout),
