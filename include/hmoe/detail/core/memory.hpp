@@ -14,6 +14,7 @@
 #include <hmoe/core/limits.hpp>
 #include <hmoe/core/view.hpp>
 #include <hmoe/detail/core/deferred_release.hpp>
+#include <hmoe/detail/values/integer_math.hpp>
 #include <hmoe/detail/values/require.hpp>
 
 namespace hmoe::detail {
