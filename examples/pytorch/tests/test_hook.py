@@ -9,7 +9,7 @@ import torch.distributed as dist
 import transformers
 from comparisons import assert_near, assert_same_state, gradients_of, save_on_rank_0, whole
 from safetensors.torch import load_file
-from small_models import EXPERTS, TESTED_TYPES, logits_of, loss_of, random_model, text_of
+from small_models import EXPERTS, TESTED_TYPES, VOCABULARY, logits_of, loss_of, random_model, text_of
 from transformers.distributed import DistributedConfig
 
 import hmoe_torch
@@ -185,3 +185,29 @@ def test_generation_with_unequal_lengths(shared_folder):
     original, split = load_split(random_model(), shared_folder, "fsdp")
     text, options = text_of(dist.get_rank()), {"max_new_tokens": 2 + dist.get_rank(), "do_sample": False}
     assert torch.equal(split.generate(text, synced_gpus=True, **options), original.generate(text, **options))
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("layout", ["tp_for_experts_alone", "tp_and_fsdp"])
+def test_one_different_token_in_a_shared_batch_raises_on_all(layout, training, shared_folder):
+    original, split = load_split(random_model(), shared_folder, layout)
+    text = text_of(0, length=40)
+    other = text.clone()
+    other[0, -1] = (text[0, -1] + dist.get_rank() % 2) % VOCABULARY
+    with torch.set_grad_enabled(training):
+        with pytest.raises(ValueError, match="hmoe: .* hold different tokens.* same input.* fsdp_size"):
+            logits_of(split, other)
+        assert_near(logits_of(split, text), logits_of(original, text))
+
+
+def test_a_shared_batch_of_unequal_lengths_raises_on_all(shared_folder):
+    _, split = load_split(random_model(), shared_folder, "tp_for_experts_alone")
+    with pytest.raises(RuntimeError, match="hmoe: .* may differ in length.* same input"):
+        logits_of(split, text_of(0, length=6 if dist.get_rank() == 1 else 5))  # both have slices of 2
+
+
+@torch.no_grad()
+def test_a_shared_batch_may_differ_by_rounding(shared_folder):
+    original, split = load_split(random_model(), shared_folder, "tp_for_experts_alone")
+    split.get_input_embeddings().weight.mul_(1 + dist.get_rank() * 2**-22)
+    assert_near(logits_of(split, text_of(0)), logits_of(original, text_of(0)))

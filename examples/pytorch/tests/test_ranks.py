@@ -1,11 +1,16 @@
 """The all-to-all, sub-groups and failures, on 4 ranks."""
 
 import copy
+import gc
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 from model_pairs import PAIRS, layers_of
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 
 import hmoe_torch as hmoe
@@ -135,3 +140,49 @@ def test_an_absent_rank_is_a_timeout(windows):
         with pytest.raises(TimeoutError, match=r"waited 3 s for .*3"):
             hmoe.all_to_all(ranks, torch.ones(ranks.size))
     dist.barrier()
+
+
+@pytest.mark.parametrize("call", ["all_to_all", "dispatch"])
+def test_a_failed_calls_tensor_is_kept_until_its_late_messages_have_gone(call):
+    group, _ = dist.new_subgroups(2)
+    options = {"group": group, "exchange": hmoe.Exchange(timeout=2, windows=False)}
+    if call == "all_to_all":
+        exchange = partial(hmoe.all_to_all, hmoe.Communicator(**options))
+    else:
+        dispatcher = hmoe.Dispatcher(experts=2, top_k=1, hidden=8, **options)
+        exchange = partial(hmoe.dispatch, dispatcher.plan(torch.tensor([[0], [1]]), torch.ones(2, 1)))
+    rows = torch.ones(2, 8)
+    memory, early = StorageWeakRef(rows.untyped_storage()), group.rank() == 0
+    if early:
+        with pytest.raises(TimeoutError):
+            exchange(rows)
+        del rows
+        gc.collect()
+    kept = not memory.expired()
+    dist.barrier()
+    if not early:
+        assert torch.equal(exchange(rows), torch.ones(2, 8))
+        del rows
+    deadline = time.monotonic() + 30
+    while not memory.expired() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert kept and memory.expired()
+
+
+@pytest.mark.parametrize("windows", [True, False])
+def test_two_dispatchers_on_one_group_with_calls_in_flight_together(windows):
+    options = {"experts": 4, "top_k": 2, "hidden": 8, "exchange": hmoe.Exchange(windows=windows)}
+    dispatchers = [hmoe.Dispatcher(**options) for _ in range(2)]
+
+    def run_layers(which):
+        generator = torch.Generator().manual_seed(2 * dist.get_rank() + which)
+        time.sleep(0.2 * ((dist.get_rank() + which) % 2))  # so that the ranks begin them in different orders
+        for _ in range(10):
+            tokens = torch.randn(5, 8, generator=generator)
+            ids, weights = hmoe.route(torch.randn(5, 4, generator=generator), 2, hmoe.MIXTRAL)
+            plan = dispatchers[which].plan(ids, weights)
+            output = hmoe.combine(plan, hmoe.dispatch(plan, tokens) * dist.get_rank())
+            assert_close(output, tokens * (weights * ids).sum(1, keepdim=True))
+
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(run_layers, range(2)))

@@ -80,6 +80,27 @@ def test_another_ranks_state_is_refused_even_after_copies(pair):
             split.load_state_dict(state)
 
 
+BARE_STATES = {
+    "parameters": lambda model: dict(model.named_parameters()),
+    "detached": lambda model: {name: p.detach() for name, p in model.named_parameters()},
+    "keep_vars": lambda model: model.state_dict(keep_vars=True),
+}
+
+
+@pytest.mark.parametrize("bare", BARE_STATES)
+@pytest.mark.parametrize("pair", ["moe", "swiglu_alone", "swapped"])
+def test_experts_that_do_not_say_whose_they_are_do_not_load(pair, bare):
+    whole, split = PAIRS[pair]()
+    state = through_a_file(BARE_STATES[bare](split), saved_by=0)
+    with pytest.raises(ValueError, match="hmoe: .* does not say which.*whole_state_dict"):
+        split.load_state_dict(state)
+    check_logits(split, whole)
+
+    _, other = PAIRS[pair](seed=1)
+    other.load_state_dict(BARE_STATES[bare](whole))
+    check_logits(other, whole)
+
+
 @every_pair
 def test_a_distributed_checkpoint_loads_in_place_on_other_ranks_and_into_the_whole_model(pair, shared_folder):
     whole, split = PAIRS[pair]()
@@ -213,3 +234,6 @@ def test_experts_that_are_separate_modules_stay_with_their_rank(shared_folder):
     third.load_state_dict(hmoe.whole_state_dict(first))
     for model in (first, second, third):
         assert_same_state(dict(model.named_parameters()), dict(layer(0).named_parameters()))
+    with pytest.raises(ValueError, match="hmoe: .* does not say which"):
+        first.load_state_dict(dict(first.named_parameters()))
+    torch.optim.Adafactor(first.parameters()).step()  # it sees whole tensors, and so is not refused

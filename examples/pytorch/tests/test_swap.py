@@ -119,13 +119,6 @@ def test_an_optimizer_from_before_the_swap_goes_on_with_its_state():
 
 
 @on_four_ranks
-def test_one_ranks_bare_parameters_do_not_load():
-    model, _ = swapped_copy(random_model())
-    with pytest.raises(ValueError, match="hmoe: .* does not say which"):
-        model.load_state_dict(dict(model.named_parameters()))
-
-
-@on_four_ranks
 def test_a_swap_inside_a_wrapper_is_refused():
     wrapped = DistributedDataParallel(random_model())
     hmoe_torch.swap_moe_blocks(wrapped.module)

@@ -12,6 +12,7 @@ from model_pairs import PAIRS, OwnExperts, layers_of, logits_of
 from small_models import loss_of, text_of
 from torch.distributed._composable import replicate
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
@@ -105,6 +106,64 @@ def test_two_copies_of_the_experts_under_one_wrapper(pair, wrapper):
     group, _ = dist.new_subgroups(2)
     whole, split = PAIRS[pair](group=group)
     check_training(whole, split, WRAPPERS[wrapper](split))
+
+
+def scaling_hook(factors, bucket):
+    """Gives the average times a factor, which is another for each backward pass."""
+    factor = factors.pop(0) if bucket.is_last() else factors[0]
+    dist.all_reduce(bucket.buffer())
+    result = torch.futures.Future()
+    result.set_result(bucket.buffer() * (factor / RANKS))
+    return result
+
+
+@pytest.mark.parametrize("factors", [[RANKS], [1 / RANKS], [1.1], [-1], [1, 1, RANKS]])
+@pytest.mark.parametrize("pair", ["moe", "swapped"])
+def test_a_communication_hook_that_does_not_average_is_refused(pair, factors):
+    wrapped = DistributedDataParallel(PAIRS[pair]()[1], bucket_cap_mb=1e-3)
+    wrapped.register_comm_hook(list(factors), scaling_hook)
+    for step in range(len(factors) - 1):
+        backward_on_own_text(wrapped, step)
+    with pytest.raises(ValueError, match=f"hmoe: .* hook gives {factors[-1]} times .* Make the hook average"):
+        backward_on_own_text(wrapped)
+
+
+def test_a_summing_hook_is_refused_under_replicate_and_allowed_without_experts():
+    whole, split = PAIRS["moe"]()
+    replicate.state(replicate(split)).register_comm_hook([RANKS], scaling_hook)
+    with pytest.raises(ValueError, match="hmoe: the communication hook gives 4 times"):
+        backward_on_own_text(split)
+
+    expected, wrapped = copy.deepcopy(whole), DistributedDataParallel(whole)
+    wrapped.register_comm_hook([RANKS], scaling_hook)
+    backward_on_own_text(wrapped)
+    backward_on_all_texts(expected)
+    assert_near(whole.head.weight.grad, RANKS * expected.head.weight.grad)
+
+
+@pytest.mark.parametrize("options", [{}, {"static_graph": True}, {"gradient_as_bucket_view": True}])
+def test_a_communication_hook_that_averages(options):
+    whole, split = PAIRS["moe"]()
+    wrapped = DistributedDataParallel(split, **options)
+    wrapped.register_comm_hook(None, default_hooks.allreduce_hook)
+    check_training(whole, split, wrapped)
+
+
+@pytest.mark.parametrize("compression", ["fp16", "bf16", "low_rank"])
+def test_a_communication_hook_that_compresses(compression):
+    whole, split = PAIRS["moe"]()
+    wrapped = DistributedDataParallel(split)
+    if compression == "low_rank":
+        state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
+        wrapped.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    else:
+        wrapped.register_comm_hook(None, getattr(default_hooks, f"{compression}_compress_hook"))
+    for step in range(12):
+        split.zero_grad()
+        backward_on_own_text(wrapped, step % 2)
+    backward_on_all_texts(whole, 1)
+    layer = split.layers[0]
+    assert_near(layer.experts.down.grad, whole.layers[0].experts.down.grad[layer.dispatcher.local_experts])
 
 
 def test_accumulation_and_a_penalty_on_the_weights():
@@ -240,6 +299,12 @@ def test_an_optimizer_that_shares_parameters_out_is_refused():
     optimizer = ZeroRedundancyOptimizer(split.parameters(), torch.optim.SGD, lr=1)
     with pytest.raises(ValueError, match="hmoe: ZeroRedundancyOptimizer .* an optimizer of their own"):
         optimizer.step()
+
+
+def test_an_optimizer_that_measures_whole_tensors_is_refused():
+    _, split = PAIRS["moe"]()
+    with pytest.raises(ValueError, match="hmoe: Adafactor .* number of ranks.* an optimizer of their own"):
+        torch.optim.Adafactor(split.parameters()).step()
 
 
 def test_experts_that_fully_shard_has_split_are_refused():

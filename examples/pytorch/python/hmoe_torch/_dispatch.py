@@ -18,7 +18,7 @@ class Plan:
     def __init__(self, dispatcher: "Dispatcher", native: Any, weights: Tensor) -> None:
         self._dispatcher = dispatcher
         self._moe = dispatcher._native  # which the dispatcher may replace before the backward pass
-        self._view = dispatcher._place.view
+        self._move = dispatcher._place.move
         self._native = native
         self._weights = weights
 
@@ -57,7 +57,7 @@ class _Dispatch(torch.autograd.Function):
     def forward(ctx: Any, plan: Plan, tokens: Tensor) -> Tensor:
         ctx.plan = plan
         rows = tokens.new_empty((plan.inbox_rows, tokens.shape[1]))
-        plan._moe.dispatch_into(plan._native, plan._view("tokens", tokens), plan._view("rows", rows))
+        plan._move(plan._moe.dispatch_into, plan._native, tokens=tokens, rows=rows)
         return rows
 
     @staticmethod
@@ -65,8 +65,7 @@ class _Dispatch(torch.autograd.Function):
     def backward(ctx: Any, rows_gradient: Tensor) -> tuple[None, Tensor]:
         plan = ctx.plan
         gradient = rows_gradient.new_empty((plan.tokens, rows_gradient.shape[1]))
-        views = (plan._view("a gradient", tensor) for tensor in (rows_gradient, gradient))
-        plan._moe.dispatch_backward(plan._native, *views)
+        plan._move(plan._moe.dispatch_backward, plan._native, rows_gradient=rows_gradient, gradient=gradient)
         return None, gradient
 
 
@@ -86,13 +85,12 @@ def dispatch(plan: Plan, tokens: Tensor) -> Tensor:
 
 def dispatch_to_inbox(plan: Plan, tokens: Tensor) -> Tensor:
     """`dispatch` with no gradient and no copy, for rows that only the current stream reads."""
-    return torch.from_dlpack(plan._moe.dispatch(plan._native, plan._view("tokens", tokens)))
+    return torch.from_dlpack(plan._move(plan._moe.dispatch, plan._native, tokens=tokens))
 
 
 def _sum_rows(plan: Plan, rows: Tensor, addend: Tensor | None) -> Tensor:
     output = rows.new_empty((plan.tokens, rows.shape[1]))
-    view = plan._view
-    plan._moe.combine(plan._native, view("rows", rows), view("addend", addend), view("output", output))
+    plan._move(plan._moe.combine, plan._native, rows=rows, addend=addend, output=output)
     return output
 
 
@@ -111,10 +109,14 @@ class _Combine(torch.autograd.Function):
         (rows,) = ctx.saved_tensors
         weights_gradient = plan._weights.new_empty(plan._weights.shape)
         rows_gradient = rows.new_empty(rows.shape)
-        views = (
-            plan._view("a gradient", tensor) for tensor in (gradient, rows, weights_gradient, rows_gradient)
+        plan._move(
+            plan._moe.combine_backward,
+            plan._native,
+            gradient=gradient,
+            rows=rows,
+            weights_gradient=weights_gradient,
+            rows_gradient=rows_gradient,
         )
-        plan._moe.combine_backward(plan._native, *views)
         return None, rows_gradient, weights_gradient, gradient if ctx.needs_input_grad[3] else None
 
 

@@ -190,7 +190,7 @@ class Dispatcher:
             options = SimpleNamespace(**self._options | form._asdict() | {"max_tokens": room})
             sample = place.view("dtype", torch.empty(1, dtype=form.dtype, device=form.device))
             peers = peers_of(self._group, form.device, options.exchange.timeout)
-            self._built[form] = place, place.make("Dispatcher", peers, options, sample)
+            self._built[form] = place, place.connect("Dispatcher", peers, options, sample)
         self._place, self._native = self._built[form]
         self._form, self._room = form, room
         self.dtype, self.device, self.top_k, self.hidden = form

@@ -15,9 +15,6 @@ from ._place import Place
 
 Counts = Sequence[int] | None
 
-# After a failure a late message may still land in a call's tensors, so they are never freed.
-_abandoned: list[Tensor] = []
-
 
 @dataclass(frozen=True, kw_only=True)
 class Exchange:
@@ -41,23 +38,20 @@ class Communicator:
         self._place = Place(device)
         peers = peers_of(resolve(group), self._place.device, exchange.timeout)
         self.rank, self.size = peers.rank, peers.size
-        self._native = self._place.make("Communicator", peers, exchange)
+        self._native = self._place.connect("Communicator", peers, exchange)
 
     def _exchange(self, send: Tensor, send_counts: Counts, receive_counts: Counts) -> Tensor:
         send = send.contiguous()
         receive = send.new_empty(
             (len(send) if receive_counts is None else sum(receive_counts), *send.shape[1:])
         )
-        sent, received = (self._place.view("send", _bytes_of(tensor)) for tensor in (send, receive))
-        try:
-            if send_counts is None or receive_counts is None:
-                self._native.all_to_all(sent, received)
-                return receive
-            row = math.prod(send.shape[1:]) * send.element_size()
-            arrived = self._native.all_to_all_v(sent, [count * row for count in send_counts], received)
-        except (RuntimeError, TimeoutError):
-            _abandoned.extend((send, receive))
-            raise
+        tensors = {"send": _bytes_of(send), "receive": _bytes_of(receive)}
+        if send_counts is None or receive_counts is None:
+            self._place.move(self._native.all_to_all, **tensors)
+            return receive
+        row = math.prod(send.shape[1:]) * send.element_size()
+        sizes = [count * row for count in send_counts]
+        arrived = self._place.move(lambda sent, room: self._native.all_to_all_v(sent, sizes, room), **tensors)
         if arrived != [count * row for count in receive_counts]:
             raise ValueError(
                 f"hmoe: receive_counts is {list(receive_counts)}, with rows of {row} bytes, "

@@ -21,9 +21,10 @@ from ._backward import ScaleGradient, depending_on, summing_gradients
 from ._dispatcher import Dispatcher, live_dispatchers
 from ._gradients import ExpertGradient, mark
 from ._place import hidden_from_modes
-from ._shard import ExpertShard, Part, take_part
+from ._shard import SAVE_WHOLE, ExpertShard, Part, take_part
 
 _ATTRIBUTE = "_hmoe_held"
+_FORMAT_KEY, _FORMAT = "hmoe_format", 2  # in a state_dict's metadata; version 1 wrote no such key
 
 live_held: weakref.WeakSet["HeldExperts"] = weakref.WeakSet()
 
@@ -102,11 +103,16 @@ class HeldExperts:
         held = self.dispatcher._local_experts
         return Part(held[0] if held else 0, len(held), self.dispatcher.experts)
 
+    def has_row_per_expert(self, tensor: Tensor) -> bool:
+        """Whether the tensor and all the parameters do, so that they are rows of the whole model's."""
+        rows = (self._experts().length,)
+        return all(each.shape[:1] == rows for each in (tensor, *self.parameters()))
+
     def _part_of(self, tensor: Tensor) -> tuple[Part, torch.Size]:
         """Rows of experts are part of a tensor with all rows. Anything else gets a dimension for the rank."""
         experts, group = self._experts(), self.group
         assert group is not None
-        if all(each.shape[:1] == (experts.length,) for each in (tensor, *self.parameters())):
+        if self.has_row_per_expert(tensor):
             return experts, torch.Size([experts.total, *tensor.shape[1:]])
         return Part(group.rank(), 1, group.size()), torch.Size([group.size(), *tensor.shape])
 
@@ -121,6 +127,10 @@ class HeldExperts:
     def own_part(self, name: str, stored: Tensor, like: Tensor) -> Tensor:
         part, whole_shape = self._part_of(like)
         return take_part(name, stored, part, like.shape, whole_shape)
+
+    def is_unlabelled_part(self, stored: Tensor, like: Tensor) -> bool:
+        """Whether a stored tensor holds one rank's experts without saying which."""
+        return not isinstance(stored, DTensor) and stored.shape == like.shape != self._part_of(like)[1]
 
     def run(self, experts: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
         """`experts(rows)`, with the parameters' gradients in step with the wrapper's, if there is one."""
@@ -221,12 +231,22 @@ def _tensors_in(
 
 def _label_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> None:
     for held, key, _ in _tensors_in(state, prefix, module):
+        metadata[_FORMAT_KEY] = _FORMAT
         # With `keep_vars` the caller wants the parameters themselves.
         if not isinstance(state[key], nn.Parameter):
             state[key] = held.shard(state[key])
 
 
-def _take_own_state(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+def _take_own_state(
+    module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: object
+) -> None:
     """Takes the rank's own shard, the whole model's tensor, or version 1's plain tensor of its experts."""
+    # PyTorch puts a module's version in every state_dict. A dict made in any other way has no metadata.
+    version_1 = "version" in metadata and _FORMAT_KEY not in metadata
     for held, key, tensor in _tensors_in(state, prefix, module):
+        if not version_1 and isinstance(tensor, nn.Parameter) and held.is_unlabelled_part(state[key], tensor):
+            raise ValueError(
+                f"hmoe: {key} holds one rank's experts, and does not say which. Load the whole model's "
+                f"tensors or this rank's own state_dict(), or save with {SAVE_WHOLE}."
+            )
         state[key] = held.own_part(key, state[key], tensor)

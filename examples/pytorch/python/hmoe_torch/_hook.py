@@ -17,7 +17,7 @@ from ._experts_call import ExpertsCall
 from ._groups import gather_objects
 from ._imports import after_import
 from ._place import hidden_from_modes
-from ._shared_batch import join_slices, own_slice
+from ._shared_batch import SharedBatch
 
 _HOOK_MODULE = "transformers.distributed.expert_parallel"
 _FROM_THE_MODEL = {"experts", "top_k", "hidden", "dtype", "device", "group"}
@@ -30,7 +30,7 @@ class _ModelState:
         self._ep_group, self._tp_group = ep_mesh.get_group(), tp_mesh.get_group()
         self._options = options
         self._dispatchers: dict[int, Dispatcher] = {}  # by the number of experts
-        self._batch_sharers: dict[torch.device, Communicator] = {}
+        self._shared_batches: dict[torch.device, SharedBatch] = {}
         self.new_tag = itertools.count(1).__next__
 
     def dispatcher(self, experts: int, tokens: Tensor, ids: Tensor) -> Dispatcher:
@@ -49,8 +49,8 @@ class _ModelState:
                 )
         return self._dispatchers[experts]
 
-    def batch_sharers(self, device: torch.device) -> Communicator | None:
-        if self._tp_group.size() > 1 and device not in self._batch_sharers:
+    def shared_batch(self, device: torch.device) -> SharedBatch | None:
+        if self._tp_group.size() > 1 and device not in self._shared_batches:
             exchange = self._options.get("exchange", Exchange())
             if exchange.nodes:
                 places = [
@@ -59,8 +59,8 @@ class _ModelState:
                 ]
                 exchange = replace(exchange, nodes=[exchange.nodes[place] for place in places])
             with hidden_from_modes():
-                self._batch_sharers[device] = Communicator(self._tp_group, device, exchange)
-        return self._batch_sharers.get(device)
+                self._shared_batches[device] = SharedBatch(Communicator(self._tp_group, device, exchange))
+        return self._shared_batches.get(device)
 
 
 def _implementation(hook: ModuleType, name: str, options: dict[str, Any]) -> type:
@@ -92,10 +92,10 @@ def _implementation(hook: ModuleType, name: str, options: dict[str, Any]) -> typ
                 dispatcher = self._model.dispatcher(experts, hidden_states, top_k_index)
                 self._call = ExpertsCall(self._experts, self.experts_forward, dispatcher, self._tag)
             inputs = hidden_states, top_k_index, top_k_weights
-            if (sharers := self._model.batch_sharers(hidden_states.device)) is None:
+            if (shared := self._model.shared_batch(hidden_states.device)) is None:
                 return self._call(*inputs)
-            mine = self._call(*(own_slice(sharers, batch) for batch in inputs))
-            return join_slices(sharers, mine, len(hidden_states))
+            mine = self._call(*map(shared.own_slice, inputs))
+            return shared.join_slices(mine, hidden_states)
 
     return HmoeEP
 

@@ -15,6 +15,7 @@ from ._held import HeldExperts, live_held
 _UNSUITABLE = {
     "ZeroRedundancyOptimizer": "would overwrite each rank's experts with one rank's",
     "LBFGS": "would take another step on each rank",
+    "Adafactor": "would scale its step by one rank's experts, and so depend on the number of ranks",
 }
 
 
@@ -24,13 +25,16 @@ def install() -> None:
 
 def split_parameters(optimizer: Optimizer) -> Iterator[tuple[int, Tensor, HeldExperts]]:
     """Each with its number in the optimizer's `state_dict`."""
-    owners = {id(parameter): held for held in live_held for parameter in held.module.parameters()}
-    if owners:
-        for number, parameter in enumerate(p for group in optimizer.param_groups for p in group["params"]):
-            if (held := owners.get(id(parameter))) is not None and id(parameter) in map(
-                id, held.parameters()
-            ):
-                yield number, parameter, held
+    if not live_held:
+        return
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    given = set(map(id, parameters))
+    # Another optimizer's experts are not asked which are split, since they may not know their dispatcher yet.
+    concerned = [held for held in live_held if not given.isdisjoint(map(id, held.module.parameters()))]
+    owners = {id(parameter): held for held in concerned for parameter in held.parameters()}
+    for number, parameter in enumerate(parameters):
+        if (held := owners.get(id(parameter))) is not None:
+            yield number, parameter, held
 
 
 def _before_step(optimizer: Optimizer, *arguments: object) -> None:
@@ -40,6 +44,9 @@ def _before_step(optimizer: Optimizer, *arguments: object) -> None:
     if not experts:
         return
     for kind in type(optimizer).__mro__:
+        # Experts that are separate modules are whole tensors, which is all that Adafactor needs.
+        if kind.__name__ == "Adafactor" and not any(held.has_row_per_expert(p) for _, p, held in experts):
+            break
         if kind.__name__ in _UNSUITABLE:
             raise ValueError(
                 f"hmoe: {kind.__name__} {_UNSUITABLE[kind.__name__]}. "

@@ -21,6 +21,7 @@ class Alone:
     rank = 0
     size = 1
     has_nccl = False
+    release_later = None
 
 
 class Peers:
@@ -36,6 +37,7 @@ class Peers:
             await_all_ranks(self._gloo, timeout)
             dist.all_reduce(torch.zeros(1, device=device), group=group)
         self._waiter = Waiter()
+        self.release_later = self._waiter.release_later
         weakref.finalize(self, self._waiter.close)
 
     def start(self, sends: Messages, receives: Messages, tag: int, finish: Finish) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ class Place:
             raise ValueError(f"hmoe: the device is {device}; it must be the CPU or a CUDA GPU.")
         self.device = torch.empty(0, device=device).device  # with its index filled in
         self.threads = torch.get_num_threads()
+        self._release_later: Callable[[object], None] | None = None
 
     def make(self, class_name: str, *arguments: object) -> Any:
         """Constructs one of the compiled module's classes here."""
@@ -32,6 +34,24 @@ class Place:
             ) from missing
         with torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext():
             return getattr(module, class_name)(self, *arguments)
+
+    def connect(self, class_name: str, peers: Any, *arguments: object) -> Any:
+        """As `make`, for a class that has peers. A place serves one such object, through `move`."""
+        self._release_later = peers.release_later
+        return self.make(class_name, peers, *arguments)
+
+    def move(self, call: Callable[..., Any], *arguments: object, **tensors: Tensor | None) -> Any:
+        """Makes a collective call, whose last arguments are views of the tensors.
+
+        If it fails, a late message may still read or write them, so their release is deferred.
+        """
+        usable = [self._usable(name, tensor) for name, tensor in tensors.items()]
+        try:
+            return call(*arguments, *(None if tensor is None else to_dlpack(tensor) for tensor in usable))
+        except BaseException:
+            if self._release_later is not None:
+                self._release_later([tensor.untyped_storage() for tensor in usable if tensor is not None])
+            raise
 
     def allocate(self, size: int) -> Tensor:
         try:
@@ -47,14 +67,18 @@ class Place:
         return torch.cuda.current_stream(self.device).cuda_stream
 
     def view(self, name: str, tensor: Tensor | None) -> object:
-        """A DLPack capsule. Only a tensor whose rows are not contiguous, or are broadcast, is copied."""
+        """A DLPack capsule."""
+        return None if tensor is None else to_dlpack(self._usable(name, tensor))
+
+    def _usable(self, name: str, tensor: Tensor | None) -> Tensor | None:
+        """Only a tensor whose rows are not contiguous, or are broadcast, is copied."""
         if tensor is None:
             return None
         if tensor.device != self.device:
             raise ValueError(f"hmoe: {name} is on {tensor.device}, but the call runs on {self.device}.")
         if not (tensor.dim() == 2 and tensor.stride(1) == 1 and tensor.stride(0) >= tensor.shape[1]):
             tensor = tensor.contiguous()
-        return to_dlpack(tensor)
+        return tensor
 
 
 def require_matrix(name: str, tensor: Tensor) -> None:

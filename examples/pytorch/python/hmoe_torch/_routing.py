@@ -1,6 +1,6 @@
 """The top-k gates."""
 
-import threading
+import functools
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -30,24 +30,14 @@ DEEPSEEK_V3 = Gate(
 )
 
 
-class _Routers(threading.local):
-    """An executor serves one thread at a time, so each thread has its own for each device."""
-
-    def __init__(self) -> None:
-        self.by_device: dict[torch.device, tuple[Place, Any]] = {}
-
-    def on(self, device: torch.device) -> tuple[Place, Any]:
-        if device not in self.by_device:
-            place = Place(device)
-            self.by_device[device] = place, place.make("Router")
-        return self.by_device[device]
-
-
-_routers = _Routers()
+@functools.cache
+def _router_on(device: torch.device) -> tuple[Place, Any]:
+    place = Place(device)
+    return place, place.make("Router")
 
 
 def _choose(logits: Tensor, top_k: int, gate: Gate, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    place, router = _routers.on(logits.device)
+    place, router = _router_on(logits.device)
     ids = logits.new_empty((len(logits), top_k), dtype=torch.int32)
     weights = logits.new_empty((len(logits), top_k), dtype=torch.float32)
     view = place.view
@@ -71,7 +61,7 @@ class _Route(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, _: Tensor, weights_gradient: Tensor) -> tuple[Tensor, None, None, None]:
         bias, logits, ids, weights = ctx.saved_tensors
-        place, router = _routers.on(logits.device)
+        place, router = _router_on(logits.device)
         gradient = logits.new_empty(logits.shape)
         tensors = (bias, logits, ids, weights, weights_gradient, gradient)
         router.route_backward(ctx.gate, *(place.view("a gradient", tensor) for tensor in tensors))

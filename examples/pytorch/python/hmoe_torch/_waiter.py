@@ -27,6 +27,10 @@ class Waiter:
     def add(self, works: list[dist.Work], finish: Finish) -> None:
         self._batches.put((works, finish))
 
+    def release_later(self, held: object) -> None:
+        """Keeps `held` alive until Gloo has finished with every batch that has been added."""
+        self.add([], lambda _cause, _held=held: None)
+
     def close(self) -> None:
         """The thread ends after its last batch. After a timeout, that may be never."""
         self._batches.put(None)
@@ -41,16 +45,20 @@ class Waiter:
 
     def _run(self) -> None:
         while batch := self._batches.get():
-            works, finish = batch
-            cause = ""
-            try:
-                while works:
-                    self._awaited = works.pop()
-                    self._awaited.wait()
-            except RuntimeError as failure:
-                cause = f"Gloo failed: {failure}"
-            self._awaited = None
-            finish(cause)
+            self._await(*batch)
+            del batch  # or it would be held until the next one comes
+
+    def _await(self, works: list[dist.Work], finish: Finish) -> None:
+        cause = ""
+        try:
+            while works:
+                self._awaited = works.pop()
+                self._awaited.wait()
+        except RuntimeError as failure:
+            cause = f"Gloo failed: {failure}"
+        self._awaited = None
+        works.clear()  # Gloo leaves a message's memory alone once its work is gone
+        finish(cause)
 
 
 _waiters: weakref.WeakSet[Waiter] = weakref.WeakSet()

@@ -1,16 +1,28 @@
 """Steps in when a data-parallel wrapper is put around experts, before it can overwrite them."""
 
+import functools
+
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from ._averaging import USE_THE_HOOK, average_over
+from ._comm_hooks import CommHook, checking_scale
 from ._groups import ranks_of
 from ._held import HeldExperts, held_within, live_held
 
 
 def install() -> None:
     register_module_module_registration_hook(_on_wrapping)
+    register = DistributedDataParallel.register_comm_hook
+
+    @functools.wraps(register)
+    def register_checked(self: DistributedDataParallel, state: object, hook: CommHook) -> None:
+        if callable(hook) and any(self in held.under_ddp for held in live_held):
+            hook = checking_scale(hook, self.process_group)
+        register(self, state, hook)
+
+    DistributedDataParallel.register_comm_hook = register_checked  # type: ignore[method-assign]
 
 
 def _on_wrapping(wrapper: nn.Module, name: str, model: nn.Module | None) -> None:
