@@ -77,15 +77,20 @@ function(hmoe_unit result name)
   set(${result} ${CMAKE_CURRENT_BINARY_DIR}/${name} PARENT_SCOPE)
 endfunction()
 
-# hmoe_add_run(NAME LABELS label... [RANKS n] COMMAND word...) adds a test, under mpirun if RANKS is given.
+# hmoe_add_run(NAME LABELS label... [RANKS n] [THOROUGH] COMMAND word...) adds a test, under mpirun if RANKS is given.
+# A THOROUGH one runs only under `ctest -C thorough`.
 function(hmoe_add_run name)
-  cmake_parse_arguments(PARSE_ARGV 1 run "" RANKS "LABELS;COMMAND")
+  cmake_parse_arguments(PARSE_ARGV 1 run THOROUGH RANKS "LABELS;COMMAND")
   set(launcher "")
   if(run_RANKS)
     set(launcher ${PROJECT_SOURCE_DIR}/cmake/mpi-env ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${run_RANKS})
     list(APPEND run_LABELS mpi)
   endif()
-  add_test(NAME ${name} COMMAND ${launcher} ${run_COMMAND})
+  set(only "")
+  if(run_THOROUGH)
+    set(only CONFIGURATIONS thorough)
+  endif()
+  add_test(NAME ${name} ${only} COMMAND ${launcher} ${run_COMMAND})
   # Status 125 means that there is no GPU. The usual 77 is how a GPU simulator reports a failure.
   set_tests_properties(${name} PROPERTIES LABELS "${run_LABELS}" SKIP_RETURN_CODE 125 TIMEOUT 600)
 endfunction()

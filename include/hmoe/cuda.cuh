@@ -8,5 +8,8 @@
 #include <hmoe/hmoe.hpp>
 
 #ifndef HMOE_COMPILED_CUDA
+// With the engines' definitions in sight, this source instantiates the host's too, even under hmoe::compiled.
 #include <hmoe/detail/cuda/engines.cuh>
+#include <hmoe/detail/host/dispatch_backend.hpp>
+#include <hmoe/detail/host/exchange_backend.hpp>
 #endif

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include <hmoe/dispatch/shadow.hpp>
+#include <hmoe/dispatch/balance.hpp>
 
 #include "support/errors.hpp"
 

@@ -72,7 +72,7 @@ TEST_F(Release, ABusyStreamsMemoryWaitsForTheNextUseOfItsExecutor) {
     auto moe = make_dispatcher<float>(*counted, layer.options);
     cudaLaunchHostFunc(
         exec.stream(), [](void* latch) { static_cast<std::latch*>(latch)->wait(); }, &may_go_on);
-    engine_of(moe).ranks().peers().desert("a test.");
+    engine_of(moe).abort_call("a test.");
   }
   const std::int64_t kept = memory.bytes();
   EXPECT_GT(kept, 0);

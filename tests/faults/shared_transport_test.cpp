@@ -102,7 +102,7 @@ TEST_F(SharedTransport, TheRankThatFailedFirstIsRethrownEvenIfItUnwindsLast) {
       const std::shared_ptr<void> on_unwinding(nullptr, [&](void*) { echoed.count_down(); });
       detail::gather(peers, 0);
     }
-    peers.desert("no data");
+    peers.abort_call("no data");
     echoed.wait();
     std::this_thread::sleep_for(100 * detail::shortest_sleep);
     throw std::domain_error("no data");

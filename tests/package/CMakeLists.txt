@@ -1,7 +1,11 @@
-# A user's project. WAY says how it gets hmoe.
+# A user's project. WAY says how it gets hmoe, and COMPILED whether it links the compiled libraries.
 cmake_minimum_required(VERSION 3.22)
 project(user LANGUAGES CXX)
 enable_testing()
+if(WITH_CUDA)
+  set(CMAKE_CUDA_ARCHITECTURES 75-virtual)
+  enable_language(CUDA)
+endif()
 
 if(WAY STREQUAL "installed")
   find_package(hmoe QUIET COMPONENTS no_such_component)
@@ -33,6 +37,20 @@ add_executable(threads main.cpp)
 target_link_libraries(threads PRIVATE hmoe::hmoe)
 add_test(NAME threads COMMAND threads)
 
+if(COMPILED)
+  target_link_libraries(threads PRIVATE hmoe::compiled)
+  if(WITH_CUDA)
+    if(WAY STREQUAL "installed")
+      find_package(hmoe REQUIRED COMPONENTS compiled_cuda)
+    endif()
+    add_executable(gpu_without_nvcc gpu_without_nvcc.cpp)
+    target_link_libraries(gpu_without_nvcc PRIVATE hmoe::compiled_cuda)
+    add_test(NAME gpu_without_nvcc COMMAND gpu_without_nvcc)
+    set_tests_properties(gpu_without_nvcc PROPERTIES SKIP_RETURN_CODE 125)
+  endif()
+  return()
+endif()
+
 if(WITH_MPI)
   find_package(hmoe REQUIRED COMPONENTS mpi)
   add_executable(ranks main.cpp)
@@ -42,8 +60,6 @@ if(WITH_MPI)
 endif()
 
 if(WITH_NCCL)
-  set(CMAKE_CUDA_ARCHITECTURES 75-virtual)
-  enable_language(CUDA)
   find_package(hmoe REQUIRED COMPONENTS cuda nccl)
   # Since glibc 2.34 a program links without libdl, so linking here would not show that it is missing.
   get_target_property(libraries hmoe::cuda INTERFACE_LINK_LIBRARIES)
