@@ -47,6 +47,7 @@ void add_benchmark(const suite_settings& settings, const std::string& name, comp
 bool any_benchmark_failed();
 
 void add_host_benchmarks(const suite_settings& settings);
+void add_scaling_benchmarks(const suite_settings& settings);
 /// Throws if there is no GPU.
 void add_gpu_benchmarks(const suite_settings& settings);
 

@@ -12,6 +12,7 @@ RATIOS = {
     "gate": {"vs_top_k"},
     "gate_and_plan": {"vs_gate", "speedup"},
     "growth": {"time_growth"},
+    "scaling": {"time_growth"},
     "dispatch": {"of_copy_rate"},
     "dispatch_fp8": {"of_copy_rate"},
     "combine": {"of_copy_rate"},

@@ -36,7 +36,7 @@ TEST_F(Release, OnlyWhatALateMessageCanReachIsKept) {
 }
 
 #if HMOE_TEST_CUDA
-TEST_F(Release, AfterAMeetingTimesOutAllIsFreed) {
+TEST_F(Release, AfterABarrierTimesOutAllIsFreed) {
   const layer_case layer = small_layer({.timeout = short_timeout}, 2);
   starting_line built(2);
   std::latch failed(1);

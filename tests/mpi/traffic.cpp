@@ -166,7 +166,7 @@ TEST(SharedMemory, TooLittleOnOneRankMakesAllUseMessages) {
   const executor exec;
   mpi_transport world(MPI_COMM_WORLD);
   const layer_case layer = small_layer({}, world.size(), 2048);
-  // The first leaves no room at all; the second, room for the meetings but not for the inboxes.
+  // The first leaves no room at all; the second, room for the barriers but not for the inboxes.
   for (const rlim_t room : {rlim_t{1}, rlim_t{1} << 19}) {
     rlimit usual{};
     getrlimit(RLIMIT_FSIZE, &usual);

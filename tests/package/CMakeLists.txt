@@ -36,6 +36,10 @@ endif()
 add_executable(threads main.cpp)
 target_link_libraries(threads PRIVATE hmoe::hmoe)
 add_test(NAME threads COMMAND threads)
+# From the headers alone a layer is slow to compile, so one way is enough.
+if(COMPILED OR WAY STREQUAL "subdirectory")
+  target_compile_definitions(threads PRIVATE WHOLE_LAYER)
+endif()
 
 if(COMPILED)
   target_link_libraries(threads PRIVATE hmoe::compiled)

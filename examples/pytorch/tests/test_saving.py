@@ -87,8 +87,12 @@ BARE_STATES = {
 }
 
 
-@pytest.mark.parametrize("bare", BARE_STATES)
-@pytest.mark.parametrize("pair", ["moe", "swiglu_alone", "swapped"])
+# Only a swapped block's names tell detached parameters from a file of version 1.
+@pytest.mark.parametrize(
+    "pair, bare",
+    [(pair, bare) for pair in ("moe", "swiglu_alone", "swapped") for bare in ("parameters", "keep_vars")]
+    + [("swapped", "detached")],
+)
 def test_experts_that_do_not_say_whose_they_are_do_not_load(pair, bare):
     whole, split = PAIRS[pair]()
     state = through_a_file(BARE_STATES[bare](split), saved_by=0)

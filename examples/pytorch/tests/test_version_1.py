@@ -1,6 +1,6 @@
 """A `state_dict` of version 1 loads on the rank that saved it.
 
-Each file in version_1/ was written by commit 71b821b on one of 4 ranks. It holds that rank's `state_dict` of
+Each file in version_1/ was written by the first release on one of 4 ranks. It holds that rank's `state_dict` of
 each model below, and the logits that the same weights gave for `text_of(rank)` before they were split.
 """
 
@@ -24,9 +24,10 @@ MODELS = {
 
 
 @pytest.mark.four_ranks
+@pytest.mark.parametrize("keeps_metadata", [True, False])
 @pytest.mark.parametrize("name", MODELS)
-def test_a_ranks_own_file_gives_the_whole_models_logits(name):
+def test_a_ranks_own_file_gives_the_whole_models_logits(name, keeps_metadata):
     stored = torch.load(Path(__file__).parent / "version_1" / f"rank_{dist.get_rank()}.pt")[name]
     _, model = MODELS[name](seed=1)
-    model.load_state_dict(stored["state_dict"])
+    model.load_state_dict(stored["state_dict"] if keeps_metadata else dict(stored["state_dict"]))
     assert_near(logits_of(model, text_of(dist.get_rank())), stored["logits"])

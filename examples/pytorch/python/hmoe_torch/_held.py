@@ -128,9 +128,14 @@ class HeldExperts:
         part, whole_shape = self._part_of(like)
         return take_part(name, stored, part, like.shape, whole_shape)
 
-    def is_unlabelled_part(self, stored: Tensor, like: Tensor) -> bool:
-        """Whether a stored tensor holds one rank's experts without saying which."""
-        return not isinstance(stored, DTensor) and stored.shape == like.shape != self._part_of(like)[1]
+    def refuse_unlabelled(self, key: str, stored: Tensor, like: Tensor) -> None:
+        """Raises if a stored tensor holds one rank's experts without saying which."""
+        plain = isinstance(like, nn.Parameter) and not isinstance(stored, DTensor)
+        if plain and stored.shape == like.shape != self._part_of(like)[1]:
+            raise ValueError(
+                f"hmoe: {key} holds one rank's experts, and does not say which. Load the whole model's "
+                f"tensors or this rank's own state_dict(), or save with {SAVE_WHOLE}."
+            )
 
     def run(self, experts: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
         """`experts(rows)`, with the parameters' gradients in step with the wrapper's, if there is one."""
@@ -241,12 +246,9 @@ def _take_own_state(
     module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: object
 ) -> None:
     """Takes the rank's own shard, the whole model's tensor, or version 1's plain tensor of its experts."""
-    # PyTorch puts a module's version in every state_dict. A dict made in any other way has no metadata.
-    version_1 = "version" in metadata and _FORMAT_KEY not in metadata
     for held, key, tensor in _tensors_in(state, prefix, module):
-        if not version_1 and isinstance(tensor, nn.Parameter) and held.is_unlabelled_part(state[key], tensor):
-            raise ValueError(
-                f"hmoe: {key} holds one rank's experts, and does not say which. Load the whole model's "
-                f"tensors or this rank's own state_dict(), or save with {SAVE_WHOLE}."
-            )
+        # Version 1 may have lost its metadata, as in a safetensors file, but then it holds no Parameter.
+        from_named_parameters = not metadata.get("version") and isinstance(state[key], nn.Parameter)
+        if _FORMAT_KEY in metadata or from_named_parameters:
+            held.refuse_unlabelled(key, state[key], tensor)
         state[key] = held.own_part(key, state[key], tensor)

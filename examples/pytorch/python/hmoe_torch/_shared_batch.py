@@ -63,7 +63,9 @@ class SharedBatch:
         try:
             joined, samples = _gather(self.ranks, mine, len(batch), sample.flatten())
         except (RuntimeError, TimeoutError) as failure:
-            raise type(failure)(f"{failure} The ranks' batches may differ in length. {_REMEDY}") from None
+            if not isinstance(failure, TimeoutError) and "ranks disagree" not in str(failure):
+                raise
+            raise type(failure)(f"{failure} The ranks' batches may differ in length. {_REMEDY}") from failure
         with hidden_from_modes():
             samples = samples.float().unflatten(1, sample.shape)
             allowed = TOLERANCE * samples[0].abs().amax(1, keepdim=True)

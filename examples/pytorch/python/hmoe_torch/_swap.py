@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from ._dispatcher import Dispatcher
 from ._experts_call import ExpertsCall
 from ._float32 import apply_sparing
-from ._held import HeldExperts, held_by
+from ._held import HeldExperts, held_by, held_within
 
 # Within a block: what version 1 of the state_dict called a tensor, and what transformers does.
 _VERSION_1_NAMES = {
@@ -45,7 +45,7 @@ def swap_moe_blocks(model: nn.Module, max_tokens: int | None = None, **options: 
     for name, experts in found.items():
         _split(experts, dispatchers[experts.num_experts])
         block = model.get_submodule(name.rpartition(".")[0])
-        block.register_load_state_dict_pre_hook(_migrate_version_1)
+        block.register_load_state_dict_pre_hook(partial(_check_or_migrate, name.rpartition(".")[2]))
         _keep_biases_in_float32(block, experts)
     return next(iter(dispatchers.values()))
 
@@ -137,9 +137,18 @@ def _keep_biases_in_float32(block: nn.Module, experts: nn.Module) -> None:
             module._apply = partial(apply_sparing, module, names)
 
 
-def _migrate_version_1(block: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-    if prefix + "experts.gate_up" not in state:
+def _check_or_migrate(child: str, block: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    """Version 1 had other names, so a plain tensor of one rank's experts under today's is never from it."""
+    if prefix + "experts.gate_up" in state:
+        _migrate_version_1(state, prefix)
         return
+    for held in held_within(getattr(block, child)):
+        for name, own in held.tensors().items():
+            if isinstance(stored := state.get(key := f"{prefix}{child}.{name}"), Tensor):
+                held.refuse_unlabelled(key, stored, own)
+
+
+def _migrate_version_1(state: dict[str, Any], prefix: str) -> None:
     for key in [key for key in state if key.startswith(prefix)]:
         name = key.removeprefix(prefix)
         module, dot, rest = name.partition(".")

@@ -59,7 +59,7 @@ class roll_call {
   std::string name(int rank) const { return name_ranks({rank}, nodes_); }
   const notice& mine() const { return answers_.at(self_); }
 
-  /// This rank's notice if it has that alarm, or else the lowest rank's.
+  /// This rank's notice if it gives that reason, or else the lowest rank's.
   const notice* first_with(stop_reason why) const {
     if (mine().from.why == why) return &mine();
     for (const auto& [rank, answer] : answers_) {

@@ -43,10 +43,11 @@ class stream_deadline final : public watched {
   }
 
   void look() noexcept override {
-    std::uint64_t meeting = 0;
+    std::uint64_t barrier_number = 0;
     for (const kernels::neighbour_report& neighbour : neighbours_)
-      meeting = std::max(meeting, load_acquire(&neighbour.awaited));
-    if (barrier_.outlasts(meeting, timeout_) || (rank_left_ && *rank_left_)) store_release(&report_.stop, 1);
+      barrier_number = std::max(barrier_number, load_acquire(&neighbour.awaited));
+    if (barrier_.outlasts(barrier_number, timeout_) || (rank_left_ && *rank_left_))
+      store_release(&report_.stop, 1);
     if (interrupt_ &&
         batch_.outlasts(load_acquire(&report_.open_batch), timeout_ + roll_call::longest_wait)) {
       order_.batch_overdue = true;
