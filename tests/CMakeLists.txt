@@ -101,6 +101,9 @@ foreach(layer IN LISTS layers)
   endif()
 endforeach()
 
+# It takes about as long as all the others together, so it starts first.
+set_tests_properties(faults.host PROPERTIES COST 100)
+
 # The kernels from the headers alone, for the tests' GPUs. On a simulator those lack the hardware's conversions, which
 # hmoe::compiled_cuda has. It takes a minute to compile, so it is built only by name.
 if(hmoe_has_CUDA)
