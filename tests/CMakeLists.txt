@@ -2,8 +2,8 @@
 #   NAME_test.cpp         both
 #   NAME_host_test.cpp    the host's
 #   NAME_cuda_test.cpp    CUDA's
-#   NAME_kernel_test.cpp  both, and nvcc compiles it for CUDA, since it has device code of its own
-#   NAME_test.cu          CUDA's, by nvcc
+#   NAME_kernel_test.cpp  the host's, and hmoe-test-kernels-cuda, since it has device code of its own
+#   NAME_test.cu          hmoe-test-kernels-cuda
 # A program's sources are one translation unit for each compiler, since much of the time goes on the headers.
 
 include(header-checks.cmake)
@@ -93,16 +93,23 @@ foreach(layer IN LISTS layers)
     hmoe_add_run(${layer}.host LABELS host unit COMMAND $<TARGET_FILE:hmoe-test-${layer}-host>)
   endif()
 
-  file(GLOB cuda_sources ${layer}/*_test.cpp ${layer}/*_test.cu)
-  list(FILTER cuda_sources EXCLUDE REGEX "_host_test\\.cpp$")
+  file(GLOB cuda_sources ${layer}/*_test.cpp)
+  list(FILTER cuda_sources EXCLUDE REGEX "_(host|kernel)_test\\.cpp$")
   if(cuda_sources AND hmoe_has_CUDA)
     hmoe_add_test_program(${layer}-cuda cuda SOURCES ${cuda_sources} LINK ${libraries})
     hmoe_add_run(${layer}.cuda LABELS cuda unit COMMAND $<TARGET_FILE:hmoe-test-${layer}-cuda>)
   endif()
 endforeach()
 
-# It takes about as long as all the others together, so it starts first.
-set_tests_properties(faults.host PROPERTIES COST 100)
+# It is the longest, so it starts first, and its many threads have deadlines to meet.
+set_tests_properties(faults.host PROPERTIES COST 100 PROCESSORS 2)
+
+# nvcc is slow to read the headers, so all the tests that need it are one program.
+if(hmoe_has_CUDA)
+  file(GLOB sources */*_kernel_test.cpp */*_test.cu)
+  hmoe_add_test_program(kernels-cuda cuda SOURCES ${sources})
+  hmoe_add_run(kernels.cuda LABELS cuda unit COMMAND $<TARGET_FILE:hmoe-test-kernels-cuda>)
+endif()
 
 # The kernels from the headers alone, for the tests' GPUs. On a simulator those lack the hardware's conversions, which
 # hmoe::compiled_cuda has. It takes a minute to compile, so it is built only by name.
@@ -135,7 +142,7 @@ file(GLOB sources CONFIGURE_DEPENDS long/*.cpp)
 if(sources AND NOT HMOE_SANITIZE)
   hmoe_add_test_program(long host SOURCES ${sources} OPTIMIZE -O2)
   hmoe_add_run(long LABELS host long COMMAND $<TARGET_FILE:hmoe-test-long>)
-  set_tests_properties(long PROPERTIES RUN_SERIAL TRUE)
+  set_tests_properties(long PROPERTIES PROCESSORS 2)
 endif()
 
 # The tools are tested from outside, by scripts that need only Python's standard library.

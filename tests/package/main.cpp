@@ -20,8 +20,7 @@ void run_layer(Transport& world) {
   std::int32_t id = 0;
   float weight = 0;
   const hmoe::routing routing{.ids = {&id, 1, 1}, .weights = {&weight, 1, 1}};
-  hmoe::route(cpu, hmoe::gates::top_k{.k = 1, .renormalize = true}, hmoe::matrix_view{logits.data(), 1, 2},
-              routing);
+  hmoe::route(cpu, hmoe::gates::mixtral, hmoe::matrix_view{logits.data(), 1, 2}, routing);
 
   const float token = 10;
   float output = 0;
