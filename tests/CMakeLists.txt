@@ -101,8 +101,8 @@ foreach(layer IN LISTS layers)
   endif()
 endforeach()
 
-# It is the longest, so it starts first, and its many threads have deadlines to meet.
-set_tests_properties(faults.host PROPERTIES COST 100 PROCESSORS 2)
+# It is the longest, so it starts first.
+set_tests_properties(faults.host PROPERTIES COST 100)
 
 # nvcc is slow to read the headers, so all the tests that need it are one program.
 if(hmoe_has_CUDA)

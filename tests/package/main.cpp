@@ -9,6 +9,7 @@
 #include <hmoe/transport/mpi.hpp>
 #endif
 
+#ifdef WHOLE_LAYER
 /// Each rank's one token chooses the other rank's expert, and expert e adds e to it.
 template <class Transport>
 void run_layer(Transport& world) {
@@ -29,6 +30,7 @@ void run_layer(Transport& world) {
   moe.combine(inbox.plan(), inbox.rows(), hmoe::matrix_view{&output, 1, 1});
   if (output != token + other) throw std::runtime_error("the layer's output is wrong");
 }
+#endif
 
 template <class Transport>
 void exchange_ranks(Transport& world) {

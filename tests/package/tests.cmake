@@ -9,6 +9,8 @@ function(hmoe_add_package_tests way)
   set(build ${CMAKE_CTEST_COMMAND} --build-and-test ${CMAKE_CURRENT_LIST_DIR})
   set(test --test-command ${PROJECT_SOURCE_DIR}/cmake/mpi-env ${CMAKE_CTEST_COMMAND} --output-on-failure --no-tests=error)
   hmoe_add_run(package.${way} LABELS host package COMMAND ${build} ${work}/${way} ${configure} ${test})
+  # They start early and take turns, so that compiling overlaps the tests that sleep.
+  set_tests_properties(package.${way} PROPERTIES COST 50 RESOURCE_LOCK compiler)
   hmoe_add_run(package.${way}.compiled LABELS host package THOROUGH
     COMMAND ${build} ${work}/${way}-compiled ${configure} -DCOMPILED=ON ${cuda_options} ${test})
 endfunction()
