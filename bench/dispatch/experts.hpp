@@ -33,7 +33,7 @@ class expert_networks {
 
   /// `most_rows` is over all parts of a step; the first slots hold `experts`.
   expert_networks(const Device& device, const layer_settings& settings, const workload& work,
-                std::span<const std::int32_t> experts, std::int64_t slots, std::int64_t most_rows)
+                  std::span<const std::int32_t> experts, std::int64_t slots, std::int64_t most_rows)
       : device_(device),
         hidden_(static_cast<int>(settings.hidden)),
         width_(static_cast<int>(settings.expert_width)),

@@ -23,7 +23,9 @@ class NcclFailure : public on_four_gpus {
   template <class Call>
   void expect_blame(std::string_view phrase, const Call& call) const {
     const detail::stopwatch watch;
-    if (rank != lost) EXPECT_TRUE(fails_with(errc::timeout, {phrase}, call));
+    if (rank != lost) {
+      EXPECT_TRUE(fails_with(errc::timeout, {phrase}, call));
+    }
     EXPECT_LT(watch.elapsed(), timeout + grace);
     gentle_barrier();
   }
@@ -37,7 +39,9 @@ TEST_F(NcclFailure, ASilentLeaderIsNamedAndTheRestRebuild) {
     auto moe = make_dispatcher<float>(exec, world, layer.options);
     trip.check(moe);
     expect_blame("waited 4 s for rank 2 (node 1) in plan", [&] { trip.check(moe); });
-    if (rank != lost) EXPECT_TRUE(fails_with(errc::poisoned, {"rank 2"}, [&] { trip.check(moe); }));
+    if (rank != lost) {
+      EXPECT_TRUE(fails_with(errc::poisoned, {"rank 2"}, [&] { trip.check(moe); }));
+    }
   }
   if (rank == lost) return;
   const survivors rest(lost);

@@ -91,7 +91,9 @@ TEST_F(Nccl, OneNodeUsesWindowsOrSaysWhyNot) {
   round_trip(exec, layer, rank).check(moe);
   EXPECT_EQ(moe.counters().peers[rank ^ 1].bytes_sent == before, peer_access());
   EXPECT_EQ(moe.why_no_windows().empty(), peer_access());
-  if (!peer_access()) EXPECT_TRUE(mentions(moe.why_no_windows(), {"needs peer access"}));
+  if (!peer_access()) {
+    EXPECT_TRUE(mentions(moe.why_no_windows(), {"needs peer access"}));
+  }
 }
 
 TEST_F(Nccl, AWindowThatOutlivedItsOwnerIsFreedLater) {
