@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Checks that each of the library's files includes only the layers below its own. docs/architecture.md lists them."""
+"""Checks that each of the library's files includes only the layers below its own.
+
+docs/architecture.md lists the layers.
+"""
 
 import re
 import sys
@@ -22,13 +25,17 @@ ALLOWED = {
     "transport": COMM | {"cuda", "transport"},
     "compiled": ENGINES | {"host", "cuda", "kernels"},
 }
-PRIVATE_NAME = re.compile(r"hmoe/detail/|(?<![\w:])(hmoe::)?detail::|\b(backend_of|share_backend|engine_of|summary_of)\b")
+PRIVATE_NAME = re.compile(
+    r"hmoe/detail/|(?<![\w:])(hmoe::)?detail::|\b(backend_of|share_backend|engine_of|summary_of)\b"
+)
 
 
 def read_includes() -> dict[str, list[str]]:
     files = (path for folder in ("include", "kernels") for path in (ROOT / folder).rglob("*.*"))
     return {
-        path.as_posix().rpartition("/hmoe/")[2]: re.findall(r"^#include <hmoe/(.+)>", path.read_text(), re.MULTILINE)
+        path.as_posix().rpartition("/hmoe/")[2]: re.findall(
+            r"^#include <hmoe/(.+)>", path.read_text(), re.MULTILINE
+        )
         for path in files
     }
 
@@ -39,7 +46,9 @@ def find_layers(includes: dict[str, list[str]]) -> dict[str, str]:
     while raised := [
         name
         for name, included in includes.items()
-        if layers[name] == "values" and not name.startswith("detail/") and any(layers[other] != "values" for other in included)
+        if layers[name] == "values"
+        and not name.startswith("detail/")
+        and any(layers[other] != "values" for other in included)
     ]:
         layers.update(dict.fromkeys(raised, "public"))
     return layers
@@ -55,7 +64,9 @@ def find_problems() -> list[str]:
         if layers[name] != "public" and layers[other] not in ALLOWED[layers[name]]
     ]
     for path in (ROOT / "include/hmoe").rglob("*.*"):
-        opened = re.findall(r"namespace (?:hmoe::)?detail \{(.*?)\}  // namespace", path.read_text(), re.DOTALL)
+        opened = re.findall(
+            r"namespace (?:hmoe::)?detail \{(.*?)\}  // namespace", path.read_text(), re.DOTALL
+        )
         if "detail" not in path.relative_to(ROOT).parts and any("{" in body for body in opened):
             problems.append(f"{path.relative_to(ROOT)} is public, but defines something in namespace detail")
     for path in (path for folder in ("bench", "examples") for path in (ROOT / folder).rglob("*")):

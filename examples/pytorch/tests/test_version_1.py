@@ -1,7 +1,8 @@
 """A `state_dict` of version 1 loads on the rank that saved it.
 
-Each file in version_1/ was written by the first release on one of 4 ranks. It holds that rank's `state_dict` of
-each model below, and the logits that the same weights gave for `text_of(rank)` before they were split.
+Each file in version_1/ was written by the first release on one of 4 ranks. It holds that rank's
+`state_dict` of each model below, and the logits that the same weights gave for `text_of(rank)` before
+they were split.
 """
 
 from pathlib import Path

@@ -29,7 +29,11 @@ class Waiter:
 
     def release_later(self, held: object) -> None:
         """Keeps `held` alive until Gloo has finished with every batch that has been added."""
-        self.add([], lambda _cause, _held=held: None)
+
+        def finish(_cause: object, _held: object = held) -> None:
+            pass
+
+        self.add([], finish)
 
     def close(self) -> None:
         """The thread ends after its last batch. After a timeout, that may be never."""
