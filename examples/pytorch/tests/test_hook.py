@@ -194,9 +194,11 @@ def test_one_different_token_in_a_shared_batch_raises_on_all(layout, training, s
     text = text_of(0, length=40)
     other = text.clone()
     other[0, -1] = (text[0, -1] + dist.get_rank() % 2) % VOCABULARY
+    # A split embedding sums the ranks' lookups, which would make their tokens equal again.
+    embedded = original.get_input_embeddings()(other).detach()
     with torch.set_grad_enabled(training):
         with pytest.raises(ValueError, match="hmoe: .* hold different tokens.* same input.* fsdp_size"):
-            logits_of(split, other)
+            split(inputs_embeds=embedded)
         assert_near(logits_of(split, text), logits_of(original, text))
 
 

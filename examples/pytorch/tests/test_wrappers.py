@@ -130,7 +130,7 @@ def test_a_communication_hook_that_does_not_average_is_refused(pair, factors):
 
 def test_a_summing_hook_is_refused_under_replicate_and_allowed_without_experts():
     whole, split = PAIRS["moe"]()
-    replicate.state(replicate(split)).register_comm_hook([RANKS], scaling_hook)
+    replicate(split).register_comm_hook([RANKS], scaling_hook)
     with pytest.raises(ValueError, match="hmoe: the communication hook gives 4 times"):
         backward_on_own_text(split)
 
