@@ -59,7 +59,8 @@ struct token_batch {
             .max_tokens = settings.tokens,
             .summation = settings.combine == "by-choice" ? summation::by_choice : summation::by_node,
             .sizing = settings.fixed ? sizing::fixed : sizing::exact,
-            .inboxes = settings.fp8() || settings.backward ? 2 : 1};
+            // `combine` copies the experts' own rows into an inbox.
+            .inboxes = (settings.fp8() || settings.backward ? 2 : 1) + (settings.own_rows ? 1 : 0)};
   }
 
   rank_context& context;

@@ -13,16 +13,23 @@ namespace hmoe::bench {
 template <class T>
 class token_exchange {
  public:
+  token_exchange(const token_exchange&) = delete;
+  token_exchange& operator=(const token_exchange&) = delete;
   virtual ~token_exchange() = default;
 
   /// Plans and dispatches.
   virtual void dispatch() = 0;
-  /// Of `rows()`.
+  /// Of `outputs()`.
   virtual void combine() = 0;
   virtual void synchronize() = 0;
 
-  /// What arrived, and then the experts' output. With FP8, only the latter.
+  /// What arrived. With FP8, only room for as many rows.
   virtual matrix_view<T> rows() const = 0;
+  /// Where the experts write: over `rows()`, or with `--own-rows` a buffer that no other rank can reach.
+  matrix_view<T> outputs() const {
+    const matrix_view<T> arrived = rows();
+    return own_rows_.view().size == 0 ? arrived : own_rows_.matrix(arrived.columns).slice(0, arrived.rows);
+  }
   /// Packed rows, with FP8.
   virtual const std::byte* quantized_rows() const = 0;
   /// The experts of `offsets()`, which is on the host and ends with the number of rows.
@@ -32,14 +39,28 @@ class token_exchange {
   /// Gives the gradient of `rows()`, which the experts overwrite before `dispatch_backward`.
   virtual matrix_view<T> combine_backward() = 0;
   virtual void dispatch_backward() = 0;
+
+ protected:
+  template <class Executor>
+  token_exchange(const token_batch<T, Executor>& batch, std::int64_t most_rows)
+      : own_rows_(batch.exec, batch.settings.own_rows ? most_rows * batch.settings.hidden : 0) {}
+
+ private:
+  buffer<T> own_rows_;
 };
 
 /// hmoe's dispatcher. On one rank and with its plan made once, it is `copy`, the limit.
 template <class T, class Executor>
 class library_exchange final : public token_exchange<T> {
  public:
-  library_exchange(const token_batch<T, Executor>& batch, dispatcher<T, Executor> moe, bool plans_once)
-      : batch_(batch), moe_(std::move(moe)), plans_once_(plans_once), plan_(moe_.plan(batch.chosen())) {}
+  /// With `most_rows` of 0, the outputs are always in the inbox.
+  library_exchange(const token_batch<T, Executor>& batch, dispatcher<T, Executor> moe, std::int64_t most_rows,
+                   bool plans_once)
+      : token_exchange<T>(batch, most_rows),
+        batch_(batch),
+        moe_(std::move(moe)),
+        plans_once_(plans_once),
+        plan_(moe_.plan(batch.chosen())) {}
 
   void dispatch() override {
     arrived_ = {};
@@ -55,7 +76,7 @@ class library_exchange final : public token_exchange<T> {
       arrived_ = moe_.dispatch(plan_, batch_.rows(batch_.x));
     }
   }
-  void combine() override { moe_.combine(plan_, arrived_.rows(), batch_.rows(batch_.y)); }
+  void combine() override { moe_.combine(plan_, this->outputs(), batch_.rows(batch_.y)); }
   void synchronize() override { moe_.synchronize(); }
 
   matrix_view<T> rows() const override { return arrived_.rows(); }
@@ -69,7 +90,7 @@ class library_exchange final : public token_exchange<T> {
   }
 
   matrix_view<T> combine_backward() override {
-    gradient_ = moe_.combine_backward(plan_, batch_.rows(batch_.dy), arrived_.rows(),
+    gradient_ = moe_.combine_backward(plan_, batch_.rows(batch_.dy), this->outputs(),
                                       batch_.dweights.matrix(batch_.settings.top_k));
     return gradient_.rows();
   }
@@ -98,9 +119,10 @@ class baseline_exchange final : public token_exchange<T> {
 
  public:
   baseline_exchange(const Device& device, const token_batch<T, executor>& batch, std::int64_t most_rows)
-      : device_(device),
+      : token_exchange<T>(batch, most_rows),
+        device_(device),
         batch_(batch),
-        sorted_(batch, make_dispatcher<T>(batch.exec, exact(batch.options())), false),
+        sorted_(batch, make_dispatcher<T>(batch.exec, exact(batch.options())), 0, false),
         native_(batch.context, batch.exec),
         even_(placement::even(batch.settings.experts, batch.context.size())),
         ranks_(batch.context.size()),
@@ -128,7 +150,7 @@ class baseline_exchange final : public token_exchange<T> {
       send_out(sorted_.rows().data, rows_.data(), row_bytes_);
   }
   void combine() override {
-    bring_back(rows_.data(), sorted_.rows().data);
+    bring_back(this->outputs().data, sorted_.rows().data);
     sorted_.combine();
   }
   void synchronize() override { native_.synchronize(); }

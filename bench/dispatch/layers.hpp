@@ -23,7 +23,7 @@ class plain_layer {
   void step() {
     exchange_->dispatch();
     const std::span<const std::int32_t> offsets = exchange_->offsets();
-    experts_.forward(offsets, 0, exchange_->rows().data, exchange_->rows().data);
+    experts_.forward(offsets, 0, exchange_->rows().data, exchange_->outputs().data);
     exchange_->combine();
     if (training_) {
       experts_.clear_gradients();

@@ -1,4 +1,4 @@
-// hmoe-dispatch: plan, dispatch and combine, beside a baseline and the limit.
+// hmoe-dispatch: plan, dispatch and combine, beside rivals and the limit.
 #include <cctype>
 #include <cstdio>
 
@@ -59,6 +59,7 @@ void add_flags(tool& command, layer_settings& settings, std::string& model) {
   command.add_timing_flags(settings.iterations, settings.warmup, settings.check);
   flags.add_flag("--fixed", settings.fixed, "Use fixed sizes, with no read-back");
   flags.add_flag("--graph", settings.graph, "Use fixed sizes, and replay CUDA graphs");
+  flags.add_flag("--own-rows", settings.own_rows, "The experts write a buffer of their own, not the inbox");
   CLI::Option* const experts = flags
                                    .add_option("--expert-width", settings.expert_width,
                                                "Also time a layer of real experts of this inner width")
@@ -108,6 +109,13 @@ array<float> take_logits(layer_settings& settings, const model_shape* model, con
   return logits;
 }
 
+void check_mpi_rival(const std::string& name, const layer_settings& settings, const job_settings& job) {
+  if (job.transport != "mpi" || job.on_gpu())
+    refuse("--algorithm ", name, " is plain MPI on the host; it needs --transport mpi and --device host.");
+  if (settings.fp8()) refuse("--algorithm ", name, " does not quantise; use --dtype bf16, f16 or f32.");
+  if (settings.backward) refuse("--algorithm ", name, " has no backward pass; compare with baseline.");
+}
+
 /// Fills in what the flags leave out, and checks them against each other.
 void complete(layer_settings& settings, const std::string& model, const job_settings& job) {
   const auto* const shape =
@@ -127,6 +135,13 @@ void complete(layer_settings& settings, const std::string& model, const job_sett
   if (settings.graph && !job.on_gpu()) refuse("--graph needs --device cuda.");
   if (settings.fp8() && settings.expert_width > 0)
     refuse("--expert-width has no FP8 experts; use --dtype bf16.");
+  if (settings.own_rows && settings.has_optimizations())
+    refuse(
+        "--own-rows is for the plain layer; with --parts, --shadow or --replicas the experts write an "
+        "inbox.");
+  for (const std::string& name : job.algorithms) {
+    if (is_mpi_rival(name)) check_mpi_rival(name, settings, job);
+  }
   settings.fixed |= settings.graph;
   if (!settings.logits.empty()) settings.recorded_ids = top_experts(logits, settings.top_k);
 }
@@ -190,6 +205,7 @@ json to_json(const layer_settings& settings) {
           {"recorded_tokens", std::ssize(settings.recorded_ids) / settings.top_k},
           {"fixed", settings.fixed},
           {"graph", settings.graph},
+          {"own_rows", settings.own_rows},
           {"expert_width", settings.expert_width},
           {"parts", settings.parts},
           {"shadow", settings.shadow},
@@ -260,8 +276,8 @@ int main(int argc, char** argv) {
     std::string model;
     tool command("hmoe-dispatch",
                  "Times plan, dispatch and combine. The algorithm baseline is what FastMoE and Megatron-LM "
-                 "do; copy is the limit.",
-                 {"baseline", "copy"});
+                 "do; per-rank and allgather are plain MPI; copy is the limit.",
+                 {"baseline", "per-rank", "allgather", "copy"});
     add_flags(command, settings, model);
     const auto prepare = [&](invocation& mine) {
       complete(settings, model, command.settings());

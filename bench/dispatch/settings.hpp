@@ -24,6 +24,7 @@ struct layer_settings {
   int check = 1;
   bool fixed = false;
   bool graph = false;
+  bool own_rows = false;
 
   std::int64_t expert_width = 0;
   int parts = 1;
@@ -38,6 +39,10 @@ struct layer_settings {
   /// Whether the layer differs from the plain one, which is then timed beside it.
   bool has_optimizations() const { return expert_width > 0 && (parts > 1 || shadow || replicas > 0); }
 };
+
+inline bool is_mpi_rival(const std::string& algorithm) {
+  return algorithm == "per-rank" || algorithm == "allgather";
+}
 
 struct layer_result {
   std::string algorithm;

@@ -11,6 +11,9 @@
 
 #include "common/timing.hpp"
 #include "dispatch/layers.hpp"
+#if HMOE_WITH_MPI
+#include "dispatch/mpi_rivals.hpp"
+#endif
 
 namespace hmoe::bench {
 
@@ -28,12 +31,15 @@ class timed_algorithm {
         batch.work.traffic_per_choice(batch.wire_bytes(), settings_.hidden * std::int64_t{sizeof(T)});
     if (name == "copy") {
       plain = exchange_ = std::make_shared<library_exchange<T, executor>>(
-          batch, make_dispatcher<T>(batch.exec, batch.options()), true);
+          batch, make_dispatcher<T>(batch.exec, batch.options()), plain_rows, true);
       result_.sent.rank_rows.assign(context_.size(), plain_rows);
     } else if (name == "baseline") {
       result_.sent = per_choice;
       plain_rows = per_choice.rank_rows[context_.rank()];
       plain = exchange_ = std::make_shared<baseline_exchange<T, Device>>(device, batch, plain_rows);
+    } else if (is_mpi_rival(name)) {
+      plain_rows = per_choice.rank_rows[context_.rank()];
+      plain = exchange_ = use_mpi_rival(name == "allgather", plain_rows);
     } else {
       dispatcher_options options = batch.options();
       options.exchange = context_.exchange(algorithm_named(name));
@@ -97,7 +103,20 @@ class timed_algorithm {
     result_.memory = workspace_bytes<T>(options, context_.nodes(), context_.rank());
     options.exchange.windows = moe.why_no_windows().empty();
     result_.sent = predict();
-    return std::make_shared<library_exchange<T, executor>>(batch_, std::move(moe), false);
+    return std::make_shared<library_exchange<T, executor>>(batch_, std::move(moe), options.max_inbox_rows,
+                                                           false);
+  }
+
+  /// The flags have been checked for MPI and the host.
+  std::shared_ptr<token_exchange<T>> use_mpi_rival(bool gathers, [[maybe_unused]] std::int64_t rows) {
+    result_.sent = batch_.work.traffic_per_rank(batch_.wire_bytes(), gathers);
+#if HMOE_WITH_MPI
+    if constexpr (runs_on_host<executor>) {
+      if (gathers) return std::make_shared<allgather_exchange<T>>(batch_, rows);
+      return std::make_shared<per_rank_exchange<T>>(batch_, rows);
+    }
+#endif
+    return nullptr;
   }
 
   template <class Work>
@@ -137,7 +156,7 @@ class timed_algorithm {
           rows[row * hidden + column] = T(static_cast<float>(rows[row * hidden + column]) * signs[column]);
       }
     }
-    upload(batch_.exec, exchange_->rows().data, rows);
+    upload(batch_.exec, exchange_->outputs().data, rows);
     timed(combine_);
     return batch_.work.wrong_marked_tokens(download_floats(batch_.exec, batch_.y.view()));
   }

@@ -158,6 +158,22 @@ layer_traffic workload::traffic_per_choice(std::int64_t row_bytes_out, std::int6
       .rank_rows = rank_rows};
 }
 
+layer_traffic workload::traffic_per_rank(std::int64_t row_bytes, bool to_all) const {
+  const std::vector<int> owners = even_owners();
+  std::vector<std::vector<std::int64_t>> rows(
+      nodes_.ranks(), std::vector<std::int64_t>(nodes_.ranks(), to_all ? settings_.tokens : 0));
+  for (std::int64_t token = 0; token < nodes_.ranks() * settings_.tokens && !to_all; ++token) {
+    std::set<int> visited;
+    for (std::int64_t choice = 0; choice < settings_.top_k; ++choice)
+      visited.insert(owners[ids_[token * settings_.top_k + choice]]);
+    for (const int owner : visited) ++rows[token / settings_.tokens][owner];
+  }
+  const std::int64_t token_bytes = token_message_bytes(row_bytes);
+  return {.dispatch = direct_traffic(nodes_, [&](int from, int to) { return rows[from][to] * token_bytes; }),
+          .combine = direct_traffic(nodes_, [&](int from, int to) { return rows[to][from] * row_bytes; }),
+          .rank_rows = traffic_per_choice(row_bytes, row_bytes).rank_rows};
+}
+
 float workload::weight(std::int64_t token, std::int64_t choice) const {
   return mix(mix(rank_, token), -1 - choice) % 2 == 0 ? 0.25F : 0.125F;
 }

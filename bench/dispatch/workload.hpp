@@ -36,6 +36,15 @@ class workload {
   std::int64_t remote_visits() const;
   /// One row per choice, straight to its expert's rank.
   layer_traffic traffic_per_choice(std::int64_t row_bytes_out, std::int64_t row_bytes_back) const;
+  /// One row per token and rank that it visits, or with `to_all` every rank. Ids and weights travel out too.
+  layer_traffic traffic_per_rank(std::int64_t row_bytes, bool to_all) const;
+  /// Of a token with its ids and weights, padded so that the next token's are aligned.
+  std::int64_t token_message_bytes(std::int64_t row_bytes) const {
+    constexpr std::int64_t word = sizeof(float);
+    return word * (2 * settings_.top_k + ceil_div(row_bytes, word));
+  }
+  /// Each expert's rank, with the even placement.
+  std::vector<int> even_owners() const;
 
   // Powers of two and their negatives: exact in every type, FP8 included, and so are their sums.
   float weight(std::int64_t token, std::int64_t choice) const;
@@ -58,7 +67,6 @@ class workload {
   std::int32_t id(std::int64_t token, std::int64_t choice) const {
     return ids_[(rank_ * settings_.tokens + token) * settings_.top_k + choice];
   }
-  std::vector<int> even_owners() const;
 
   const layer_settings& settings_;
   const topology& nodes_;

@@ -82,6 +82,8 @@ class Dispatch(Tool):
             "--dtype f32",
             "--dtype f16 --fixed",
             "--dtype fp8",
+            "--dtype fp8 --own-rows",
+            "--own-rows --expert-width 8 --backward",
             "--combine by-choice --no-windows",
         ):
             with self.subTest(flags):
@@ -92,6 +94,28 @@ class Dispatch(Tool):
         one_row_per_token = 4 * 5 * 16 * 2
         sent = [result["network_bytes"] for result in self.report(flags)["results"]]
         self.assertEqual(sent, [4 * one_row_per_token, 2 * one_row_per_token, one_row_per_token])
+
+    @unittest.skipUnless(MPIEXEC, "no MPI")
+    def test_the_rivals_in_plain_mpi(self):
+        for flags in (
+            "--own-rows",
+            "--dtype f16 --hidden 67 --experts 2 --top-k 1",
+            "--dtype f32 --expert-width 8",
+        ):
+            with self.subTest(flags):
+                flags += " --layout 2,1 --tokens 21 -n 1 -w 1 --algorithm per-rank,allgather"
+                flags += "" if "--hidden" in flags else " --experts 10 --top-k 3 --hidden 136"
+                self.assertEqual(len(self.report(flags, [MPIEXEC, "-n", "3"])["results"]), 2)
+
+    @unittest.skipUnless(MPIEXEC, "no MPI")
+    def test_the_rivals_send_a_token_once_to_a_rank(self):
+        flags = (
+            "--layout 2,1 --experts 6 --top-k 6 --hidden 16 --tokens 5 -n 1 --algorithm per-rank,allgather"
+        )
+        for result in self.report(flags, [MPIEXEC, "-n", "3"])["results"]:
+            # 4 ordered pairs of ranks cross the network. A choice is an id and a weight.
+            self.assertEqual(result["network_bytes"], 4 * 5 * (16 * 2 + 6 * 8))
+            self.assertEqual(result["combine_network_bytes"], 4 * 5 * 16 * 2)
 
     @unittest.skipUnless(MPIEXEC, "no MPI")
     def test_training_in_parts_under_mpirun(self):
@@ -115,6 +139,8 @@ class Dispatch(Tool):
         self.refuses("--experts 4 --top-k 5", "only 4 experts")
         self.refuses("--graph", "needs --device cuda")
         self.refuses("--parts 2", "--expert-width")
+        self.refuses("--algorithm per-rank", "needs --transport mpi")
+        self.refuses("--own-rows --expert-width 8 --parts 2", "for the plain layer")
 
     def test_the_report_can_be_drawn(self):
         self.draws(f"{THREADS} {self.everyone}")
