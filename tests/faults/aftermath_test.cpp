@@ -130,6 +130,20 @@ TEST_F(Aftermath, ARankThatLagsHearsOfALaterCallsFailure) {
 }
 
 #if !HMOE_TEST_CUDA
+TEST_F(Aftermath, WithoutARollCallALateRankStillSeesThatCallsDiffer) {
+  std::barrier others_failed(3);
+  on_ranks(3, [&](const executor& exec, thread_transport& inner) {
+    tapped_transport world(inner);
+    world.holds_roll_calls = false;
+    auto comm = make_communicator(exec, world, {.topology = topology::from_sizes({3})});
+    const array<float> from(exec, world.rank() == 1 ? 6 : 3), to(exec, world.rank() == 1 ? 6 : 3);
+    if (world.rank() == 2) others_failed.arrive_and_wait();
+    EXPECT_TRUE(fails_with(errc::out_of_order, {"ranks disagree on which call comes next"},
+                           [&] { comm.all_to_all(from.view(), to.view()); }));
+    if (world.rank() != 2) others_failed.arrive_and_wait();
+  });
+}
+
 TEST_F(Aftermath, ASplitCallsFailureKeepsItsCodeIfTheNextOneMeetsItFirst) {
   const layer_case layer = small_layer({.timeout = short_timeout}, 2);
   on_ranks(2, [&](const executor& exec, thread_transport& world) {

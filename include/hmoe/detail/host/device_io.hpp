@@ -35,14 +35,17 @@ class host_io {
 
   void barrier(host_backend& /*on*/, const node_barrier& where) {
     for (int neighbour = 0; neighbour < where.neighbours; ++neighbour) where.post(neighbour);
+    std::optional<int> in_another_call;
     try {
-      await(where);
+      in_another_call = await(where);
     } catch (...) {
       for (int neighbour = 0; neighbour < where.neighbours; ++neighbour) {
         if (!where.arrived(neighbour)) where.withdraw(neighbour);
       }
       throw;
     }
+    // These posts stay. No rank can pass a barrier whose tags differ, and a late one needs them to see why.
+    if (in_another_call) peers_.give_up(stop_reason::mismatch, {*in_another_call}, peers_.current());
   }
 
   // Host work is over when its call returns, and fails by throwing, so the rest has nothing to do.
@@ -58,14 +61,14 @@ class host_io {
   static void add_waits(std::vector<peer_counters>& /*counters*/) {}
 
  private:
-  void await(const node_barrier& where) {
+  /// Returns the first rank that has arrived in another call, if one has.
+  std::optional<int> await(const node_barrier& where) {
     const std::span<const int> ranks = peers_.nodes().ranks_of(peers_.nodes().node_of(peers_.rank()));
     int next = 0;
     peers_.wait(
         [&] {
           for (; next < where.neighbours && where.arrived(next); ++next) {
-            if (!where.read_arrival(next))
-              peers_.give_up(stop_reason::mismatch, {ranks[next]}, peers_.current());
+            if (!where.read_arrival(next)) return true;
           }
           return next == where.neighbours;
         },
@@ -74,6 +77,7 @@ class host_io {
             if (!where.arrived(neighbour)) awaited.push_back(ranks[neighbour]);
           }
         });
+    return next < where.neighbours ? std::optional(ranks[next]) : std::nullopt;
   }
 
   checked_transport& peers_;
