@@ -15,6 +15,13 @@ TEST_F(Layer, RandomShapesAndLayoutsMatchTheOracle) {
     check_on_threads(random_layer(seed));
 }
 
+TEST_F(Layer, TheDirectPathsMatchTheOracle) {
+  for (int seed = 0; seed < (on_gpu ? 20 : 200) && !HasFailure(); ++seed) {
+    for (const path way : direct_paths)
+      check_on_threads(random_layer(3 * seed + static_cast<int>(way) + seed / 3).on(way));
+  }
+}
+
 TEST_F(Layer, WideRowsManyTokensAndManyChoices) {
   struct sizes {
     int tokens, top_k, hidden, experts;
@@ -34,6 +41,7 @@ TEST_F(Layer, WideRowsManyTokensAndManyChoices) {
       layer.output_width = size.hidden;
       layer.gap = layer.shift = 0;
       check_on_threads(layer);
+      check_on_threads(layer.on(direct_paths[seed % direct_paths.size()]));
     }
   }
 }

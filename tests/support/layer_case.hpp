@@ -10,6 +10,9 @@
 
 namespace hmoe::test {
 
+using path = detail::dispatch_path;
+inline constexpr std::array direct_paths{path::direct, path::tokens, path::shared};
+
 struct layer_case {
   std::uint64_t seed = 0;
   dispatcher_options options;
@@ -20,11 +23,26 @@ struct layer_case {
   bool wide_ids = false;
   bool in_place = false;
   bool split = false;
+  path way = path::planned;
+
+  /// The same layer on another path, as far as that takes its options.
+  layer_case on(path other) const {
+    layer_case made = *this;
+    made.way = other;
+    if (other == path::tokens) {
+      made.options.summation = summation::by_node;
+      if (options.weighting == weighting::input) made.options.weighting = weighting::expert;
+    }
+    if (other == path::shared) made.tokens.assign(tokens.size(), tokens.front());
+    return made;
+  }
 
   int ranks() const { return static_cast<int>(tokens.size()); }
+  int sources() const { return way == path::shared ? 1 : ranks(); }
   int k() const { return static_cast<int>(options.top_k); }
   std::uint64_t draw(int what, int rank, int token, int column) const {
-    return detail::mix(detail::mix(detail::mix(detail::mix(seed, what), rank), token), column);
+    return detail::mix(
+        detail::mix(detail::mix(detail::mix(seed, what), way == path::shared ? 0 : rank), token), column);
   }
 
   /// Skewed, with repeats and some -1.
@@ -62,7 +80,7 @@ struct layer_case {
   expected_inbox inbox_of(std::span<const std::int32_t> experts) const {
     expected_inbox made;
     for (const int expert : experts) {
-      for (int rank = 0; rank < ranks(); ++rank) {
+      for (int rank = 0; rank < sources(); ++rank) {
         for (int i = 0; i < tokens[rank] * k(); ++i) {
           if (id(rank, i / k(), i % k()) == expert) made.rows.push_back({rank, i / k(), i % k()});
         }
@@ -75,11 +93,24 @@ struct layer_case {
     return made;
   }
 
+  /// For `dispatch_tokens`: by source rank, then token.
+  std::vector<origin> tokens_of(std::span<const std::int32_t> experts) const {
+    std::vector<origin> rows;
+    for (int rank = 0; rank < ranks(); ++rank) {
+      for (int token = 0; token < tokens[rank]; ++token) {
+        int choice = 0;
+        while (choice < k() && std::ranges::count(experts, id(rank, token, choice)) == 0) ++choice;
+        if (choice < k()) rows.push_back({rank, token, choice});
+      }
+    }
+    return rows;
+  }
+
   std::string describe() const {
-    return detail::text("seed ", seed, ", ", ranks(), " ranks, ", options.exchange.topology.nodes(),
-                        " nodes, ", name_of(options.exchange.algorithm),
-                        options.exchange.windows ? ", windows" : ", messages",
-                        options.sizing == sizing::fixed ? ", fixed" : ", exact");
+    return detail::text(
+        "seed ", seed, ", ", ranks(), " ranks, ", options.exchange.topology.nodes(), " nodes, ",
+        name_of(options.exchange.algorithm), options.exchange.windows ? ", windows" : ", messages",
+        options.sizing == sizing::fixed ? ", fixed" : ", exact", ", path ", static_cast<int>(way));
   }
 };
 

@@ -1,6 +1,8 @@
 // Runs a layer case forward and backward on one rank, and compares everything with the oracle.
 #pragma once
 
+#include <functional>
+
 #include "support/layer_case.hpp"
 
 namespace hmoe::test {
@@ -30,6 +32,19 @@ struct layer_inputs {
   strided<T> x;
 };
 
+/// Plans and dispatches a row for each choice, on the layer's path.
+template <class T, class Routing>
+inbox<T> dispatch_on(dispatcher<T, executor>& moe, const layer_case& layer, const Routing& chosen,
+                     input_rows<T> x, std::uint32_t tag = 0) {
+  if (layer.way == path::shared)
+    return layer.split ? moe.begin_dispatch_shared(chosen, x, tag).wait()
+                       : moe.dispatch_shared(chosen, x, tag);
+  if (layer.way == path::direct)
+    return layer.split ? moe.begin_dispatch(chosen, x, tag).wait() : moe.dispatch(chosen, x, tag);
+  const plan made = moe.plan(chosen, tag);
+  return layer.split ? moe.begin_dispatch(made, x).wait() : moe.dispatch(made, x);
+}
+
 template <class T>
 class layer_check {
   using origin = layer_case::origin;
@@ -47,10 +62,10 @@ class layer_check {
         live_(std::ssize(expected_.rows)) {}
 
   void run() {
-    plan_ =
-        layer_.wide_ids
-            ? moe_.plan(basic_routing<const std::int64_t>{inputs_.wide_ids.view(), inputs_.weights.view()})
-            : moe_.plan(inputs_.chosen());
+    if (layer_.wide_ids)
+      make_plan(basic_routing<const std::int64_t>{inputs_.wide_ids.view(), inputs_.weights.view()});
+    else
+      make_plan(inputs_.chosen());
     moe_.synchronize();
     EXPECT_EQ(download(exec_, plan_.offsets()), expected_.offsets);
     EXPECT_EQ(download(exec_, plan_.counts()), expected_.counts);
@@ -59,6 +74,23 @@ class layer_check {
   }
 
  private:
+  template <class Routing>
+  void make_plan(const Routing& chosen) {
+    if (layer_.way == path::planned) {
+      plan_ = moe_.plan(chosen);
+      return;
+    }
+    const inbox<T> arrived = dispatch_on(moe_, layer_, chosen, inputs_.x.view());
+    plan_ = arrived.plan();
+    expect_arrivals(arrived);
+  }
+
+  void expect_arrivals(const inbox<T>& arrived) {
+    expect_rows("inbox", arrived.rows(), arrivals());
+    expect_rows("weights", matrix_view{arrived.weights().data, live_, 1},
+                by_row([this](origin o, int) { return layer_.weight(o.rank, o.token, o.choice); }));
+  }
+
   float factor(weighting where, origin from) const {
     return layer_.options.weighting == where ? layer_.weight(from.rank, from.token, from.choice) : 1;
   }
@@ -69,6 +101,10 @@ class layer_check {
     return [this, value, padding](int row, int column) {
       return row < live_ && expected_.rows[row].rank >= 0 ? value(expected_.rows[row], column) : padding;
     };
+  }
+  std::function<float(int, int)> arrivals() const {
+    return by_row(
+        [this](origin o, int c) { return factor(weighting::input, o) * layer_.x(o.rank, o.token, c); });
   }
   auto results(int what) const {
     return by_row([this, what](origin o, int c) { return layer_.result(what, o.rank, o.token, o.choice, c); },
@@ -104,18 +140,14 @@ class layer_check {
   }
 
   void forward() {
-    const auto arrivals = by_row(
-        [this](origin o, int c) { return factor(weighting::input, o) * layer_.x(o.rank, o.token, c); });
     if (!layer_.in_place) {
       const strided<T> own = matrix(plan_.inbox_rows(), hidden_, unwritten);
       moe_.dispatch(plan_, inputs_.x.view(), own.view());
-      expect_rows("own rows", own.view(), arrivals);
+      expect_rows("own rows", own.view(), arrivals());
     }
     const inbox<T> arrived = layer_.split ? moe_.begin_dispatch(plan_, inputs_.x.view()).wait()
                                           : moe_.dispatch(plan_, inputs_.x.view());
-    expect_rows("inbox", arrived.rows(), arrivals);
-    expect_rows("weights", matrix_view{arrived.weights().data, live_, 1},
-                by_row([this](origin o, int) { return layer_.weight(o.rank, o.token, o.choice); }));
+    expect_arrivals(arrived);
 
     const strided<T> outside = matrix(plan_.inbox_rows(), layer_.output_width, results(0));
     if (layer_.in_place) upload(exec_, arrived.rows().data, tabulate<T>(live_, hidden_, results(0)));
@@ -177,13 +209,94 @@ class layer_check {
   plan plan_;
 };
 
+/// As `layer_check`, for `dispatch_tokens` with the even placement.
+template <class T>
+void check_token_layer(const executor& exec, dispatcher<T, executor>& moe, const layer_case& layer) {
+  const int rank = moe.rank();
+  const int tokens = layer.tokens[rank];
+  const std::int64_t hidden = layer.options.hidden;
+  const std::span<const std::int32_t> experts = moe.local_experts();
+  const std::vector<layer_case::origin> from = layer.tokens_of(experts);
+  const std::int64_t live = std::ssize(from);
+  const layer_inputs<T> inputs(exec, layer, rank);
+  const token_inbox<T> got = layer.split ? moe.begin_dispatch_tokens(inputs.chosen(), inputs.x.view()).wait()
+                                         : moe.dispatch_tokens(inputs.chosen(), inputs.x.view());
+  moe.synchronize();
+  const std::int64_t rows = got.rows().rows;
+  const auto slot = [&](int row, int j) {
+    if (row >= live) return -1;
+    const auto found = std::ranges::find(experts, layer.id(from[row].rank, from[row].token, j));
+    return found == experts.end() ? -1 : static_cast<int>(found - experts.begin());
+  };
+  const auto expect_rows = [&](matrix_view<T> arrived, float (layer_case::*value)(int, int, int) const) {
+    moe.synchronize();
+    EXPECT_EQ(as_floats(download(exec, arrived.slice(0, live))),
+              tabulate<float>(live, arrived.columns, [&](int row, int c) {
+                return (layer.*value)(from[row].rank, from[row].token, c);
+              }));
+  };
+  EXPECT_EQ(download(exec, got.live_rows()), std::vector{static_cast<std::int32_t>(live)});
+  expect_rows(got.rows(), &layer_case::x);
+  EXPECT_EQ(download(exec, got.slots()), tabulate<std::int32_t>(rows, layer.k(), slot));
+  EXPECT_EQ(download(exec, got.weights()), tabulate<float>(rows, layer.k(), [&](int row, int j) {
+              return slot(row, j) < 0 ? 0 : layer.weight(from[row].rank, from[row].token, j);
+            }));
+  EXPECT_EQ(download(exec, got.plan().counts()), layer.inbox_of(experts).counts);
+
+  const auto sums = [&](int row, int c) {
+    float sum = row < live ? 0 : NAN;
+    for (int j = 0; j < layer.k(); ++j)
+      sum += slot(row, j) < 0 ? 0 : layer.result(0, from[row].rank, from[row].token, j, c);
+    return sum;
+  };
+  const auto totals = [&](int t, int c) {
+    float sum = 0;
+    for (int j = 0; j < layer.k(); ++j) sum += layer.id(rank, t, j) < 0 ? 0 : layer.result(0, rank, t, j, c);
+    return sum;
+  };
+  const strided<T> outputs(exec, rows, layer.output_width, sums, layer.gap, layer.shift);
+  const strided<T> y(exec, tokens, layer.output_width, unwritten, layer.gap, layer.shift);
+  if (layer.split)
+    moe.begin_combine_tokens(got.plan(), outputs.view(), y.view()).wait();
+  else
+    moe.combine_tokens(got.plan(), outputs.view(), y.view());
+  moe.synchronize();
+  EXPECT_EQ(y.read(), tabulate<float>(tokens, layer.output_width, totals));
+
+  const strided<T> dy(exec, tokens, layer.output_width, [&](int t, int c) { return layer.dy(rank, t, c); });
+  expect_rows(moe.combine_backward(got.plan(), dy.view()).rows(), &layer_case::dy);
+  const strided<T> rows_gradient(exec, rows, hidden, sums, layer.gap), dx(exec, tokens, hidden, unwritten);
+  const strided<float> choice_gradients(
+      exec, rows, layer.k(),
+      [&](int row, int j) {
+        return slot(row, j) < 0 ? NAN : layer.result(1, from[row].rank, from[row].token, j, 0);
+      },
+      layer.gap);
+  const strided<float> dw(exec, tokens, layer.k(), unwritten, layer.shift);
+  moe.dispatch_backward(got.plan(), rows_gradient.view(), dx.view());
+  moe.weights_backward(got.plan(), choice_gradients.view(), dw.view());
+  moe.synchronize();
+  EXPECT_EQ(dx.read(), tabulate<float>(tokens, hidden, totals));
+  EXPECT_EQ(dw.read(), tabulate<float>(tokens, layer.k(), [&](int t, int j) {
+              return layer.id(rank, t, j) < 0 ? 0 : layer.result(1, rank, t, j, 0);
+            }));
+}
+
+template <class T>
+void check_on_its_path(const executor& exec, dispatcher<T, executor>& moe, const layer_case& layer) {
+  if (layer.way == path::tokens)
+    check_token_layer(exec, moe, layer);
+  else
+    layer_check<T>(exec, moe, layer).run();
+}
+
 /// The seed also picks the element type.
 template <class Transport>
 void check_layer(const executor& exec, Transport& world, const layer_case& layer) {
   SCOPED_TRACE(layer.describe());
   detail::with_element(static_cast<detail::element_type>(layer.seed % 3), [&]<class T>(T) {
     auto moe = make_dispatcher<T>(exec, world, layer.options);
-    layer_check<T>(exec, moe, layer).run();
+    check_on_its_path(exec, moe, layer);
   });
 }
 

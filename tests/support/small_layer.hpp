@@ -21,7 +21,9 @@ inline layer_case small_layer(const exchange_options& exchange, int ranks, int h
 class round_trip {
  public:
   round_trip(const executor& exec, const layer_case& layer, int rank)
-      : inputs(exec, layer, rank), output(exec, layer.tokens[rank], layer.options.hidden, unwritten) {
+      : inputs(exec, layer, rank),
+        output(exec, layer.tokens[rank], layer.options.hidden, unwritten),
+        layer_(layer) {
     refill(exec, layer, rank);
   }
 
@@ -44,9 +46,9 @@ class round_trip {
 
   /// Does not wait for the stream.
   plan enqueue(float_dispatcher& moe) const {
-    plan made = moe.plan(inputs.chosen());
-    moe.combine(made, moe.dispatch(made, inputs.x.view()).rows(), output.view());
-    return made;
+    const inbox<float> arrived = dispatch_on(moe, layer_, inputs.chosen(), inputs.x.view());
+    moe.combine(arrived.plan(), arrived.rows(), output.view());
+    return arrived.plan();
   }
 
   void expect_output(float_dispatcher& moe) const {
@@ -63,6 +65,7 @@ class round_trip {
   strided<float> output;
 
  private:
+  layer_case layer_;
   std::vector<float> expected_;
 };
 

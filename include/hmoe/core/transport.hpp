@@ -11,6 +11,8 @@
 #include <string_view>
 #include <vector>
 
+#include <hmoe/exchange/link_costs.hpp>
+
 namespace hmoe {
 
 /// Bytes to send to one rank.
@@ -29,12 +31,18 @@ struct incoming_message {
 };
 
 /// Sends and receives that progress together. Messages between two ranks match in order, and have equal sizes
-/// on both sides. None is empty, and none is to the rank itself. The lists stay valid until the batch is
-/// done.
+/// on both sides unless `open_sizes` is set. None is empty, and none is to the rank itself. The lists stay
+/// valid until the batch is done.
 struct batch {
   std::span<const outgoing_message> sends{};     ///< In the order in which each peer receives them.
   std::span<const incoming_message> receives{};  ///< In the order in which each peer sends them.
   std::uint64_t tag = 0;  ///< Names the call. Equal on both sides, unless they are in different calls.
+  /// Whether a message may be shorter than its receive. It is equal on both sides, and set only for a
+  /// transport that has `transport_features::short_receives`.
+  bool open_sizes = false;
+  /// hmoe cannot cut messages whose sizes are open. If this is not 0, the transport may cut them to this
+  /// size.
+  std::int64_t piece_bytes = 0;
 };
 
 /// What a transport can do beyond the minimum.
@@ -48,6 +56,11 @@ struct transport_features {
   bool any_thread = false;
   /// Messages between nodes are best cut to this size; 0 leaves them whole.
   std::int64_t network_message_bytes = 0;
+  /// `start` takes batches with `open_sizes`, which saves a decoding step one trip.
+  bool short_receives = false;
+  /// What its links cost. They choose the algorithm of a dense all-to-all, a plan's counts included, unless
+  /// `exchange_options::costs` differs from its defaults.
+  link_costs costs{};
 };
 
 /// How hmoe calls a transport. This default forwards to members of the same names; specialise it to adapt a

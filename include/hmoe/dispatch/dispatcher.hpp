@@ -18,6 +18,7 @@
 #include <hmoe/dispatch/pending.hpp>
 #include <hmoe/dispatch/placement.hpp>
 #include <hmoe/dispatch/reports.hpp>
+#include <hmoe/dispatch/token_inbox.hpp>
 
 namespace hmoe {
 
@@ -35,6 +36,7 @@ template <element T, hmoe::executor Executor>
 class dispatcher {
   using engine_type = detail::dispatch_engine<typename Executor::backend_type>;
   using operation = detail::row_operation;
+  using path = detail::dispatch_path;
 
  public:
   /// Blocking. The transport must outlive every call on the dispatcher.
@@ -112,6 +114,107 @@ class dispatcher {
   }
 
   /// @}
+  /// @name Decoding
+  /// These make their plan on the way, which suits a few tokens a step. The plan serves every other call. The
+  /// first call of a kind allocates its buffers, so it cannot be captured in a graph. docs/decoding.md
+  /// compares them.
+  /// @{
+
+  /// Plans and dispatches in one trip. The inbox is that of the planned path, and has the plan. Bad input and
+  /// unequal tags fail as in `plan`. Only the receiver knows of an overflow, so that comes with the next call
+  /// that brings rows back.
+  template <detail::expert_id Id>
+  inbox<T> dispatch(const basic_routing<Id>& chosen, input_rows<T> tokens, std::uint32_t tag = 0) {
+    return start(path::direct, chosen, tag, {operation::dispatch, tokens}, false).template arrivals<T>();
+  }
+
+  /// As `dispatch`, but quantises to FP8.
+  template <detail::expert_id Id>
+  inbox<float8_e4m3> dispatch_fp8(const basic_routing<Id>& chosen, input_rows<T> tokens,
+                                  std::uint32_t tag = 0) {
+    return start(path::direct, chosen, tag, {operation::dispatch_quantizing, tokens}, false)
+        .template arrivals<float8_e4m3>();
+  }
+
+  /// As above, for rows that are already quantised.
+  template <detail::expert_id Id>
+  inbox<float8_e4m3> dispatch_fp8(const basic_routing<Id>& chosen, matrix_view<const float8_e4m3> codes,
+                                  matrix_view<const float> scales, std::uint32_t tag = 0) {
+    return start(path::direct, chosen, tag, {operation::dispatch_quantized, codes, std::nullopt, scales},
+                 false)
+        .template arrivals<float8_e4m3>();
+  }
+
+  /// As `refuse_plan`, where the other ranks call the `dispatch` that takes a routing.
+  void refuse_dispatch(const std::string& cause) {
+    engine()->refuse_dispatch(cause, {operation::dispatch, matrix_view<const T>{}});
+  }
+
+  /// As the `dispatch` that takes a routing, but gives a row for each token, with its choices beside it. The
+  /// experts apply the weights, so it refuses `weighting::input`.
+  template <detail::expert_id Id>
+  token_inbox<T> dispatch_tokens(const basic_routing<Id>& chosen, input_rows<T> tokens,
+                                 std::uint32_t tag = 0) {
+    return token_inbox<T>(
+        start(path::tokens, chosen, tag, {operation::dispatch, tokens}, false).template arrivals<T>());
+  }
+
+  /// As `dispatch_tokens`, but quantises to FP8.
+  template <detail::expert_id Id>
+  token_inbox<float8_e4m3> dispatch_tokens_fp8(const basic_routing<Id>& chosen, input_rows<T> tokens,
+                                               std::uint32_t tag = 0) {
+    return token_inbox<float8_e4m3>(
+        start(path::tokens, chosen, tag, {operation::dispatch_quantizing, tokens}, false)
+            .template arrivals<float8_e4m3>());
+  }
+
+  /// As above, for rows that are already quantised.
+  template <detail::expert_id Id>
+  token_inbox<float8_e4m3> dispatch_tokens_fp8(const basic_routing<Id>& chosen,
+                                               matrix_view<const float8_e4m3> codes,
+                                               matrix_view<const float> scales, std::uint32_t tag = 0) {
+    return token_inbox<float8_e4m3>(
+        start(path::tokens, chosen, tag, {operation::dispatch_quantized, codes, std::nullopt, scales}, false)
+            .template arrivals<float8_e4m3>());
+  }
+
+  /// `output[t]` becomes the sum of token t's rows of `sums` on all ranks, plus `addend[t]` if given. `sums`
+  /// has the order of `token_inbox::rows()`, and the weights already applied. It refuses
+  /// `summation::by_choice`.
+  template <element U>
+  void combine_tokens(const hmoe::plan& made, input_rows<U> sums, matrix_view<U> output,
+                      input_rows<U> addend = {}) {
+    engine()->perform(made, {operation::combine_tokens, output, sums, addend});
+  }
+
+  /// For ranks that all hold the same tokens and routing: each takes the rows of its own experts, and nothing
+  /// is sent. `combine` then gives every rank the whole output, with the same bits. A bad argument throws at
+  /// once, on its own rank. Bad ids, an overflow, and routings or tags that differ fail that `combine`, on
+  /// all ranks.
+  template <detail::expert_id Id>
+  inbox<T> dispatch_shared(const basic_routing<Id>& chosen, input_rows<T> tokens, std::uint32_t tag = 0) {
+    return start(path::shared, chosen, tag, {operation::dispatch, tokens}, false).template arrivals<T>();
+  }
+
+  /// As `dispatch_shared`, but quantises to FP8.
+  template <detail::expert_id Id>
+  inbox<float8_e4m3> dispatch_shared_fp8(const basic_routing<Id>& chosen, input_rows<T> tokens,
+                                         std::uint32_t tag = 0) {
+    return start(path::shared, chosen, tag, {operation::dispatch_quantizing, tokens}, false)
+        .template arrivals<float8_e4m3>();
+  }
+
+  /// As above, for rows that are already quantised.
+  template <detail::expert_id Id>
+  inbox<float8_e4m3> dispatch_shared_fp8(const basic_routing<Id>& chosen,
+                                         matrix_view<const float8_e4m3> codes,
+                                         matrix_view<const float> scales, std::uint32_t tag = 0) {
+    return start(path::shared, chosen, tag, {operation::dispatch_quantized, codes, std::nullopt, scales},
+                 false)
+        .template arrivals<float8_e4m3>();
+  }
+
+  /// @}
   /// @name Backward
   /// @{
 
@@ -170,6 +273,16 @@ class dispatcher {
                              weights_gradient});
   }
 
+  /// For a plan of `dispatch_tokens`: the weights' gradient, from the `[n, k]` one of
+  /// `token_inbox::weights()`.
+  template <class Float = const float>
+    requires std::is_same_v<const Float, const float>
+  void weights_backward(const hmoe::plan& made, matrix_view<Float> choice_gradients,
+                        matrix_view<float> weights_gradient) {
+    engine()->perform(
+        made, {operation::token_weights_backward, {}, std::nullopt, choice_gradients, weights_gradient});
+  }
+
   /// @}
   /// @name Split calls
   /// Each begins its namesake on a thread or stream of the dispatcher's own, and returns at once. They run in
@@ -186,6 +299,60 @@ class dispatcher {
   [[nodiscard]] pending<Executor, float8_e4m3> begin_dispatch_fp8(const hmoe::plan& made,
                                                                   input_rows<T> tokens) {
     return {engine(), made, {operation::dispatch_quantizing, tokens}};
+  }
+
+  /// Begins the `dispatch` that takes a routing. The result's `wait` gives the inbox.
+  template <detail::expert_id Id>
+  [[nodiscard]] pending<Executor, T> begin_dispatch(const basic_routing<Id>& chosen, input_rows<T> tokens,
+                                                    std::uint32_t tag = 0) {
+    return {engine(), start(path::direct, chosen, tag, {operation::dispatch, tokens}, true)};
+  }
+
+  /// Begins the `dispatch_fp8` that takes a routing and quantises. The result's `wait` gives the inbox.
+  template <detail::expert_id Id>
+  [[nodiscard]] pending<Executor, float8_e4m3> begin_dispatch_fp8(const basic_routing<Id>& chosen,
+                                                                  input_rows<T> tokens,
+                                                                  std::uint32_t tag = 0) {
+    return {engine(), start(path::direct, chosen, tag, {operation::dispatch_quantizing, tokens}, true)};
+  }
+
+  /// Begins the `dispatch_tokens` that takes a routing. The result's `wait` gives the inbox.
+  template <detail::expert_id Id>
+  [[nodiscard]] pending<Executor, T, token_inbox<T>> begin_dispatch_tokens(const basic_routing<Id>& chosen,
+                                                                           input_rows<T> tokens,
+                                                                           std::uint32_t tag = 0) {
+    return {engine(), start(path::tokens, chosen, tag, {operation::dispatch, tokens}, true)};
+  }
+
+  /// Begins the `dispatch_tokens_fp8` that takes a routing and quantises. The result's `wait` gives the
+  /// inbox.
+  template <detail::expert_id Id>
+  [[nodiscard]] pending<Executor, float8_e4m3, token_inbox<float8_e4m3>> begin_dispatch_tokens_fp8(
+      const basic_routing<Id>& chosen, input_rows<T> tokens, std::uint32_t tag = 0) {
+    return {engine(), start(path::tokens, chosen, tag, {operation::dispatch_quantizing, tokens}, true)};
+  }
+
+  /// Begins the `dispatch_shared` that takes a routing. The result's `wait` gives the inbox.
+  template <detail::expert_id Id>
+  [[nodiscard]] pending<Executor, T> begin_dispatch_shared(const basic_routing<Id>& chosen,
+                                                           input_rows<T> tokens, std::uint32_t tag = 0) {
+    return {engine(), start(path::shared, chosen, tag, {operation::dispatch, tokens}, true)};
+  }
+
+  /// Begins the `dispatch_shared_fp8` that takes a routing and quantises. The result's `wait` gives the
+  /// inbox.
+  template <detail::expert_id Id>
+  [[nodiscard]] pending<Executor, float8_e4m3> begin_dispatch_shared_fp8(const basic_routing<Id>& chosen,
+                                                                         input_rows<T> tokens,
+                                                                         std::uint32_t tag = 0) {
+    return {engine(), start(path::shared, chosen, tag, {operation::dispatch_quantizing, tokens}, true)};
+  }
+
+  /// Begins `combine_tokens`. If `sums` lie in an inbox, the call keeps it alive.
+  template <element U>
+  [[nodiscard]] pending<Executor> begin_combine_tokens(const hmoe::plan& made, input_rows<U> sums,
+                                                       matrix_view<U> output, input_rows<U> addend = {}) {
+    return {engine(), made, {operation::combine_tokens, output, sums, addend}};
   }
 
   /// Begins `combine`. If `rows` lie in an inbox, the call keeps it alive.
@@ -296,6 +463,12 @@ class dispatcher {
   template <class U>
   inbox<U> deliver(const hmoe::plan& made, const detail::row_call& asked) {
     return engine()->perform(made, asked).template arrivals<U>();
+  }
+
+  template <class Id>
+  detail::call_result start(path which, const basic_routing<Id>& chosen, std::uint32_t tag,
+                            const detail::row_call& asked, bool split) {
+    return engine()->dispatch(which, {chosen.ids, chosen.weights, chosen.live_tokens, tag}, asked, split);
   }
 
   std::shared_ptr<engine_type> engine_;

@@ -30,7 +30,7 @@ enum class weighting : std::uint8_t {
 };
 
 /// The shape of a layer, and how a dispatcher moves it. All ranks must give the same values, except for
-/// `workspace`, `max_multiprocessors` and the timeout.
+/// `workspace`, `max_multiprocessors`, `zero_spare_rows` and the timeout.
 struct dispatcher_options {
   std::int64_t experts = 0;     ///< Over all ranks.
   std::int64_t top_k = 0;       ///< Columns of the routing.
@@ -68,6 +68,10 @@ struct dispatcher_options {
   /// `workspace_bytes(...).initial_workspace` bytes. It serves one dispatcher at a time. One that outgrows
   /// it, or finds it taken, allocates its own.
   vector_view<std::byte> workspace{};
+  /// Whether each call zeroes all of an expert's `rows_per_expert` that hold no token. With false, only those
+  /// up to the next multiple of `row_alignment` are zeroed, and the rest may hold anything. Their weights are
+  /// still 0.
+  bool zero_spare_rows = true;
 };
 
 }  // namespace hmoe

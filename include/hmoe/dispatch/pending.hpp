@@ -12,8 +12,9 @@
 namespace hmoe {
 
 /// A split call that has begun. Its views must stay alive and untouched until `wait`. `T` is the inbox's
-/// element type, or void.
-template <executor Executor, class T = void>
+/// element type, or void, and `Inbox` is its kind.
+template <executor Executor, class T = void,
+          class Inbox = std::conditional_t<std::is_void_v<T>, void, inbox<T>>>
 class pending {
   using engine_type = detail::dispatch_engine<typename Executor::backend_type>;
 
@@ -23,6 +24,10 @@ class pending {
   /// @private
   pending(std::shared_ptr<engine_type> engine, const plan& made, const detail::row_call& asked)
       : engine_(std::move(engine)), call_(engine_->begin(made, asked)) {}
+
+  /// @private
+  pending(std::shared_ptr<engine_type> engine, detail::call_result begun)
+      : engine_(std::move(engine)), call_(std::move(begun)) {}
 
   /// Takes the call over from `other`.
   pending(pending&& other) noexcept { *this = std::move(other); }
@@ -37,15 +42,15 @@ class pending {
   /// Waits, if `wait` was not called. A failure then shows in the dispatcher's next call.
   ~pending() { finish_quietly(); }
 
-  /// Ends the call, and gives its `inbox<T>` if it has one. On the host it blocks, with the deadline; on a
+  /// Ends the call, and gives its inbox if it has one. On the host it blocks, with the deadline; on a
   /// GPU it makes the executor's stream wait. A second `wait` throws.
   auto wait() {
     if (!engine_)
       detail::fail(errc::invalid_argument,
                    "this split call was already waited for, was moved from, or never began.");
     detail::call_result ended = std::move(call_);
-    std::exchange(engine_, nullptr)->wait(ended.ticket);
-    if constexpr (!std::is_void_v<T>) return std::move(ended).arrivals<T>();
+    std::exchange(engine_, nullptr)->wait(ended);
+    if constexpr (!std::is_void_v<T>) return Inbox(std::move(ended).arrivals<T>());
   }
 
  private:

@@ -8,6 +8,7 @@
 
 #include <hmoe/core/topology.hpp>
 #include <hmoe/detail/values/timeout.hpp>
+#include <hmoe/exchange/link_costs.hpp>
 
 namespace hmoe {
 
@@ -33,19 +34,6 @@ struct algorithm_choice {
       reason{};  ///< A phrase for people to read, with each algorithm's estimate where they were compared.
 };
 
-/// What `algorithm::automatic` assumes of the links. `communicator::calibrate` measures them.
-struct link_costs {
-  /// What one more message costs a node: a trip through the kernel's TCP stack at each end.
-  double network_message_seconds = 10e-6;
-  /// A node's rate in one direction: 25 Gbit/s Ethernet.
-  double network_bytes_per_second = 3e9;
-  /// What one more message inside a node costs it: a few cache misses and MPI's matching.
-  double local_message_seconds = 1e-6;
-  /// What a node's ranks copy together in small, scattered blocks. With the message costs above, it puts each
-  /// change of algorithm where the benchmarks find it.
-  double local_bytes_per_second = 4e9;
-};
-
 /// How a communicator or a dispatcher exchanges data. All ranks must give the same values, except for the
 /// timeout.
 struct exchange_options {
@@ -60,7 +48,8 @@ struct exchange_options {
   /// Messages between nodes are cut to this size. 0 takes the transport's choice: for MPI, just under TCP's
   /// eager limit, except for large blocks of a dense all-to-all on a fast link. Over RDMA, try a large value.
   std::int64_t network_message_bytes = 0;
-  /// What `algorithm::automatic` assumes of the links.
+  /// What `algorithm::automatic` assumes of the links. Left as it is, a dense all-to-all takes the
+  /// transport's.
   link_costs costs{};
 };
 

@@ -51,8 +51,8 @@ class mpi_transport {
   int rank() const { return endpoint_.rank(); }
   /// The number of ranks in the communicator.
   int size() const { return endpoint_.size(); }
-  /// It matches tags, and asks for messages of 63 KiB between nodes. `device_memory` follows
-  /// `mpi_options::cuda_aware`, and `any_thread` follows MPI's thread level.
+  /// It matches tags, receives short messages, and asks for messages of 63 KiB between nodes. `device_memory`
+  /// follows `mpi_options::cuda_aware`, and `any_thread` follows MPI's thread level.
   transport_features features() const { return endpoint_.features(); }
 
   /// Posts the batch's receives and sends, without waiting. It allocates only for a batch longer than any

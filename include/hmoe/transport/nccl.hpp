@@ -66,6 +66,16 @@ class nccl_transport {
   /// The number of ranks in the communicator.
   int size() const { return endpoint_.size(); }
 
+  /// Only its costs. A group's messages move side by side, while each stage is several launches, so few
+  /// stages win. These are estimates from NCCL's published latencies, for NVLink and 200 Gbit/s a GPU.
+  static transport_features features() {
+    return {.costs = {.network_message_seconds = 0.2e-6,
+                      .network_bytes_per_second = 100e9,
+                      .local_message_seconds = 0.1e-6,
+                      .local_bytes_per_second = 1000e9,
+                      .stage_seconds = 20e-6}};
+  }
+
   /// Begins a batch in device memory, as one NCCL group on the `cudaStream_t`. Call `test` until it returns
   /// true before putting more work on that stream. Throws `errc::poisoned` once the communicator has been
   /// aborted.

@@ -41,8 +41,10 @@ class thread_transport {
   int rank() const { return endpoint_.rank(); }
   /// The number of ranks in the group.
   int size() const { return endpoint_.size(); }
-  /// It matches tags, takes only host memory, and may be called from any thread.
-  static transport_features features() { return {.matches_tags = true, .any_thread = true}; }
+  /// It matches tags, takes only host memory, receives short messages, and may be called from any thread.
+  static transport_features features() {
+    return {.matches_tags = true, .any_thread = true, .short_receives = true};
+  }
 
   /// Offers the batch's sends to the peers. It allocates only for a batch longer than any before.
   /// Throws `errc::poisoned` after `abandon`.

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <string>
 
+#include <hmoe/detail/all_to_all/schedule.hpp>
 #include <hmoe/detail/values/require.hpp>
 #include <hmoe/exchange/options.hpp>
 
@@ -19,10 +20,12 @@ struct workload {
   double network_bytes = 0;
   double local_messages = 0;
   double local_bytes = 0;
+  double stages = 0;
 
   double seconds(const link_costs& costs) const {
     return network_messages * costs.network_message_seconds + network_bytes / costs.network_bytes_per_second +
-           local_messages * costs.local_message_seconds + local_bytes / costs.local_bytes_per_second;
+           local_messages * costs.local_message_seconds + local_bytes / costs.local_bytes_per_second +
+           stages * costs.stage_seconds;
   }
 };
 
@@ -52,7 +55,8 @@ inline workload all_to_all_workload(const cluster_shape& shape, algorithm scheme
   constexpr double reorderings = 2;
   workload load{.network_messages = shape.network_messages(scheme),
                 .network_bytes = per_node * (shape.ranks - per_node) * block_bytes,
-                .local_messages = per_node * (per_node - 1)};
+                .local_messages = per_node * (per_node - 1),
+                .stages = static_cast<double>(stage_count(scheme))};
   if (scheme == algorithm::flat) load.local_bytes = message_copies * node_bytes / shape.nodes;
   if (scheme == algorithm::rail) load.local_bytes = (message_copies + reorderings) * node_bytes;
   if (scheme == algorithm::leader) {  // it gathers and scatters

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <tuple>
 #include <utility>
 
 #include <hmoe/detail/all_to_all/cost_model.hpp>
@@ -33,7 +34,7 @@ class dense_exchange {
                  std::int64_t least_posted_bytes)
       : context_(ranks),
         asked_(options.algorithm),
-        costs_(options.costs),
+        costs_(options.costs == link_costs{} ? ranks.peers().features().costs : options.costs),
         cut_as_asked_(options.network_message_bytes != 0),
         shape_(ranks.nodes()),
         posted_bytes_(posted_block_bytes(ranks.nodes(), least_posted_bytes)) {
@@ -70,6 +71,17 @@ class dense_exchange {
   /// As above, but every rank gets the one block in `mine`.
   void all_gather(Backend& on, const std::byte* mine, std::byte* receive, std::int64_t block_bytes) {
     exchange(on, mine, 0, receive, block_bytes);
+  }
+
+  /// `all_to_all` of whole words as a tuple of steps, for blocks that need no messages.
+  auto posting_steps(const std::int32_t* send, std::int32_t* receive, std::int64_t words) {
+    const std::int64_t bytes = words * std::int64_t{sizeof(std::int32_t)};
+    posted_block block =
+        posted(reinterpret_cast<const std::byte*>(send), bytes, reinterpret_cast<std::byte*>(receive), bytes);
+    const auto post = each(context_.size() * words, posted_word{block, words});
+    block.collecting = true;
+    return std::tuple_cat(std::tuple(post), context_.barrier_steps(context_.extras(), 0),
+                          std::tuple(each(post.size, posted_word{block, words})));
   }
 
  private:
@@ -164,18 +176,23 @@ class dense_exchange {
     }
   }
 
+  posted_block posted(const std::byte* send, std::int64_t send_stride, std::byte* receive,
+                      std::int64_t bytes) const {
+    return {context_.extras(),
+            context_.barriers_entered(),
+            context_.io().halted(),
+            posted_bytes_ * context_.size(),
+            bytes,
+            context_.local_index(),
+            send,
+            send_stride,
+            receive,
+            false};
+  }
+
   void post_and_collect(Backend& on, const std::byte* send, std::int64_t send_stride, std::byte* receive,
                         std::int64_t bytes) {
-    posted_block block{context_.extras(),
-                       context_.barriers_entered(),
-                       context_.io().halted(),
-                       posted_bytes_ * context_.size(),
-                       bytes,
-                       context_.local_index(),
-                       send,
-                       send_stride,
-                       receive,
-                       false};
+    posted_block block = posted(send, send_stride, receive, bytes);
     copy_blocks(on, context_.size(), bytes, block);
     context_.barrier(on, context_.extras(), 0);
     block.collecting = true;

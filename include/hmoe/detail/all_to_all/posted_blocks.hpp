@@ -40,6 +40,19 @@ struct posted_block {
   }
 };
 
+/// The same copies as a step, by peer and word.
+struct posted_word {
+  posted_block block;
+  std::int64_t words;
+
+  HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
+    const block_copy copy = block(i / words);
+    if (copy.bytes == 0) return;
+    reinterpret_cast<std::int32_t*>(copy.to)[i % words] =
+        reinterpret_cast<const std::int32_t*>(copy.from)[i % words];
+  }
+};
+
 /// The largest block that is posted, if there are windows; 0 for none.
 inline std::int64_t posted_block_bytes(const topology& nodes, std::int64_t at_least) {
   // Above this, the second copy costs more than the handshake of MPI's single copy.

@@ -26,14 +26,31 @@ enum class operation : std::uint8_t {
   set_placement,
   move_experts,
   sum_replicas,
+  direct_dispatch,
+  dispatch_tokens,
+  dispatch_shared,
   users_code,  // between calls
 };
 
 inline const char* name_of(operation which) {
-  constexpr std::array names{
-      "construction",     "all_to_all",    "all_to_all_v", "all_gather",   "barrier",
-      "calibrate",        "plan",          "dispatch",     "combine",      "dispatch_backward",
-      "combine_backward", "set_placement", "move_experts", "sum_replicas", "its own code"};
+  constexpr std::array names{"construction",
+                             "all_to_all",
+                             "all_to_all_v",
+                             "all_gather",
+                             "barrier",
+                             "calibrate",
+                             "plan",
+                             "dispatch",
+                             "combine",
+                             "dispatch_backward",
+                             "combine_backward",
+                             "set_placement",
+                             "move_experts",
+                             "sum_replicas",
+                             "dispatch with a routing",
+                             "dispatch_tokens",
+                             "dispatch_shared",
+                             "its own code"};
   return names.at(static_cast<std::size_t>(which));
 }
 
@@ -52,7 +69,9 @@ struct call {
 
 inline std::string describe(const call& which) {
   std::string said = name_of(which.what);
-  if (which.bytes != 0) said += text(" of ", which.bytes, which.plan != 0 ? "-byte rows" : "-byte blocks");
+  const bool of_rows = which.plan != 0 || which.what == operation::direct_dispatch ||
+                       which.what == operation::dispatch_tokens || which.what == operation::dispatch_shared;
+  if (which.bytes != 0) said += text(" of ", which.bytes, of_rows ? "-byte rows" : "-byte blocks");
   if (which.plan != 0) said += text(" with the plan from call ", which.plan);
   return said;
 }

@@ -120,13 +120,19 @@ class checked_transport {
   }
 
   /// Puts a batch of device memory on a stream. Returns how many tags will be received. They travel whatever
-  /// the transport, since they also tell of a rank that has halted.
+  /// the transport, unless they are in the headers, since they also tell of a rank that has halted.
   int enqueue(const message_list& messages, tag_words words, void* stream) {
-    const int tags = prepare(messages, words, true);
+    const int tags = prepare(messages, words, !messages.tags_in_headers);
     guarded([&] { transport_->enqueue(prepared(), stream); });
     wait([&] { return guarded([&] { return transport_->test(); }); },
          [&](std::vector<int>& peers) { peers_of_batch(peers); });
     return tags;
+  }
+
+  /// A message of open size is counted once its reader knows the size.
+  void count_received(int peer, std::int64_t bytes) {
+    counters_[peer].messages_received += ceil_div(bytes, piece_for(peer, bytes));
+    counters_[peer].bytes_received += bytes;
   }
 
   /// Polls `done` until the deadline. `awaited(peers)` appends the ranks that are holding it up.
@@ -230,7 +236,10 @@ class checked_transport {
   static constexpr backoff in_background{time_span{0}, in_foreground.sleep_share,
                                          in_foreground.longest_sleep};
 
-  batch prepared() const { return {wire_.sends, wire_.receives, current_.tag()}; }
+  batch prepared() const {
+    return {wire_.sends, wire_.receives, current_.tag(), wire_.open_sizes,
+            wire_.open_sizes ? features_.network_message_bytes : 0};
+  }
 
   void poison(const std::string& cause) noexcept {
     if (poisoned()) return;
@@ -262,14 +271,20 @@ class checked_transport {
   /// Whether this is the peer's first message in the list being prepared, which a tag goes ahead of.
   bool first_of(int peer) { return std::exchange(last_listed_[peer], lists_) != lists_; }
 
+  std::int64_t piece_for(int peer, std::int64_t bytes) const {
+    const bool cut = features_.network_message_bytes > 0 && nodes_.ranks() > 0 &&
+                     nodes_.node_of(peer) != nodes_.node_of(rank_);
+    return cut ? features_.network_message_bytes : bytes;
+  }
+
+  /// Returns the number of pieces, counting those that the transport may cut.
   template <class Message, class Byte>
   std::int64_t append_pieces(std::vector<Message>& to, int peer, Byte* data, std::int64_t bytes,
                              bool whole) const {
-    const bool cut = !whole && features_.network_message_bytes > 0 && nodes_.ranks() > 0 &&
-                     nodes_.node_of(peer) != nodes_.node_of(rank_);
-    const std::int64_t piece = cut ? features_.network_message_bytes : bytes;
-    for (std::int64_t start = 0; start < bytes; start += piece)
-      to.push_back({peer, data + start, std::min(piece, bytes - start)});
+    const std::int64_t piece = whole ? bytes : piece_for(peer, bytes);
+    const std::int64_t listed = wire_.open_sizes ? bytes : piece;
+    for (std::int64_t start = 0; start < bytes; start += listed)
+      to.push_back({peer, data + start, std::min(listed, bytes - start)});
     return ceil_div(bytes, piece);
   }
 
@@ -277,6 +292,7 @@ class checked_transport {
   int prepare(const message_list& messages, tag_words words, bool with_tags) {
     constexpr std::int64_t word_bytes = sizeof(std::uint64_t);
     wire_.clear();
+    wire_.open_sizes = messages.open_sizes;
     ++lists_;
     for (const auto& [peer, data, bytes] : messages.sends) {
       if (with_tags && first_of(peer)) wire_.send(peer, words.sent, word_bytes);
@@ -288,8 +304,10 @@ class checked_transport {
     int tags = 0;
     for (const auto& [peer, data, bytes] : messages.receives) {
       if (with_tags && first_of(peer)) wire_.receive(peer, words.received + tags++, word_bytes);
-      counters_[peer].messages_received +=
+      const std::int64_t pieces =
           append_pieces(wire_.receives, peer, static_cast<std::byte*>(data), bytes, messages.left_whole);
+      if (messages.open_sizes) continue;
+      counters_[peer].messages_received += pieces;
       counters_[peer].bytes_received += bytes;
     }
     // Or else the first slow peer, long after the warm-up, would cause an allocation.

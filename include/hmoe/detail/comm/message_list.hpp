@@ -1,6 +1,7 @@
 // The messages of one exchange.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <vector>
 
@@ -8,14 +9,28 @@
 
 namespace hmoe::detail {
 
+/// How a message starts if its list has `open_sizes` or `tags_in_headers`.
+struct message_header {
+  std::uint64_t tag;
+  std::int64_t bytes;  // of the whole message; only with `open_sizes`
+};
+
+/// Messages in the executor's memory, which holds this list too.
+struct header_list {
+  std::byte* const* starts = nullptr;
+  std::int32_t count = 0;
+};
+
 /// A batch being put together. It keeps its capacity, so a steady loop allocates nothing.
 struct message_list {
   std::vector<outgoing_message> sends;
   std::vector<incoming_message> receives;
-  bool left_whole = false;  // rather than cut for the network
+  bool left_whole = false;       // rather than cut for the network
+  bool open_sizes = false;       // see `batch::open_sizes`
+  bool tags_in_headers = false;  // the caller runs `open_batch` and `close_batch` around it
 
   void clear() {
-    left_whole = false;
+    left_whole = open_sizes = tags_in_headers = false;
     sends.clear();
     receives.clear();
   }

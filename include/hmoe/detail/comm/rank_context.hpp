@@ -103,6 +103,16 @@ class rank_context {
     return places_.data();
   }
 
+  /// The same barrier as a tuple of steps. Unless `held`, they do nothing.
+  auto barrier_steps(std::byte* const* windows, std::int64_t offset, bool held = true) {
+    node_barrier where = next_barrier(windows, offset);
+    if (!held) where.neighbours = 0;
+    return io_->barrier_steps(where);
+  }
+
+  /// The flag that a failure on the GPU sets for later work, or null if nothing can set it.
+  const std::int32_t* halted() const { return size() > 1 ? io_->halted() : nullptr; }
+
   /// A cleared list to fill before `exchange`.
   message_list& messages() {
     messages_.clear();

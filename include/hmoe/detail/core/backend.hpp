@@ -23,12 +23,13 @@ namespace hmoe::detail {
 class checked_transport;
 struct message_list;
 struct node_barrier;
+struct header_list;
 struct transfer;
 struct token_work;
 template <class Backend>
 class rank_context;
 template <class Backend>
-class row_mover;
+class transfer_runner;
 
 /// Stands for any functor that a primitive is given.
 template <class Result>
@@ -73,6 +74,7 @@ concept step_backend =
     basic_backend<B> && requires(B& on, std::int64_t size, std::int32_t bins, std::int32_t* words) {
       run(on, each(size, any_functor<void>{}), scan(size, any_functor<std::int32_t>{}, words),
           rank_keys(size, bins, any_functor<std::int32_t>{}, words, words));
+      run_in_one_block(on, limited(each(size, any_functor<void>{}), words));
       copy_blocks(on, size, size, any_functor<block_copy>{});
     };
 
@@ -88,26 +90,33 @@ concept routing_backend = basic_backend<B> && requires(B& on, const token_work& 
 /// `B::device_io` moves the executor's memory over a transport and holds barriers, in the stream's order.
 /// Each collective object has one.
 template <class IO, class B>
-concept device_io_of = requires(IO& io, B& on, const std::shared_ptr<B>& backend, checked_transport& peers,
-                                const message_list& messages, const node_barrier& barrier) {
-  IO(backend, peers, on.memory());
-  typename IO::profiler_range;  // marks a call for profilers, from its name
-  IO::resource_owner(backend);  // see `deferred_release`
+concept device_io_of =
+    requires(IO& io, B& on, const std::shared_ptr<B>& backend, checked_transport& peers,
+             const message_list& messages, const node_barrier& barrier, const header_list& headers) {
+      IO(backend, peers, on.memory());
+      typename IO::profiler_range;  // marks a call for profilers, from its name
+      IO::resource_owner(backend);  // see `deferred_release`
 
-  io.begin_call(on);  // orders the call after the transport's previous one
-  io.exchange(on, messages);
-  io.barrier(on, barrier);
-  io.finish_call(on);
-  { io.can_capture() } -> std::same_as<bool>;  // whether `exchange` needs no help from the host
+      io.begin_call(on);  // orders the call after the transport's previous one
+      io.exchange(on, messages);
+      io.barrier(on, barrier);
+      io.barrier_steps(barrier);  // the same, as a tuple of steps
+      // The steps before and after a batch whose tags are in its headers. It needs `can_capture`.
+      io.open_batch(headers);
+      io.close_batch(headers);
+      io.finish_call(on);
+      { io.can_capture() } -> std::same_as<bool>;  // whether `exchange` needs no help from the host
 
-  io.wait_for_stream(on);                                // with the deadline
-  io.check();                                            // throws if earlier work has reported a failure
-  { io.halted() } -> std::same_as<const std::int32_t*>;  // a flag that a failure sets for later work, or null
-  io.note_work(on);  // after a failure: memory must outlast what is now on the stream
-  { io.ready_to_free() } -> std::same_as<bool>;  // whether earlier calls' scratch space may go
-  io.drain();                                    // before the object's memory is freed
-  &IO::add_waits;  // adds to `peer_counters` the waits that the host did not see
-};
+      io.wait_for_stream(on);  // with the deadline
+      io.check();              // throws if earlier work has reported a failure
+      {
+        io.halted()
+      } -> std::same_as<const std::int32_t*>;  // a flag that a failure sets for later work, or null
+      io.note_work(on);  // after a failure: memory must outlast what is now on the stream
+      { io.ready_to_free() } -> std::same_as<bool>;  // whether earlier calls' scratch space may go
+      io.drain();                                    // before the object's memory is freed
+      &IO::add_waits;  // adds to `peer_counters` the waits that the host did not see
+    };
 
 /// `B::sharing` lets the ranks of a node map each other's memory. Each part throws an error that says why it
 /// cannot.
@@ -132,8 +141,8 @@ concept sharing_of =
 
 /// `B::async_queue` runs a dispatcher's split calls in order, beside the caller's own work.
 template <class Q, class B>
-concept async_queue_of = requires(Q& queue, rank_context<B>& ranks, row_mover<B>& rows, const transfer& job,
-                                  std::uint64_t ticket, int max_multiprocessors) {
+concept async_queue_of = requires(Q& queue, rank_context<B>& ranks, transfer_runner<B>& rows,
+                                  const transfer& job, std::uint64_t ticket, int max_multiprocessors) {
   Q(ranks, rows, max_multiprocessors);
   { queue.submit(job) } -> std::same_as<std::uint64_t>;  // a ticket
   queue.wait(ticket);      // orders the executor's later work after that call, and may throw its failure
@@ -150,13 +159,15 @@ concept exchange_backend =
 
 /// What a dispatcher needs. rows.hpp describes the jobs.
 template <class B>
-concept dispatch_backend = exchange_backend<B> && async_queue_of<typename B::async_queue, B> &&
-                           requires(B& on, const scatter_job& scatter, const quantize_job& quantize,
-                                    const gather_job& gather, const weigh_job& weigh) {
-                             scatter_rows(on, scatter);
-                             scatter_rows(on, quantize);
-                             gather_rows(on, gather);
-                             weigh_rows(on, weigh);
-                           };
+concept dispatch_backend =
+    exchange_backend<B> && async_queue_of<typename B::async_queue, B> &&
+    requires(B& on, const scatter_job& scatter, const quantize_job& quantize, const gather_job& gather,
+             const weigh_job& weigh, std::int32_t* zeroed_word) {
+      scatter_rows(on, scatter);
+      scatter_rows(on, quantize);
+      gather_rows(on, gather);
+      gather_rows(on, gather, zeroed_word, each(1, any_functor<void>{}));
+      weigh_rows(on, weigh);
+    };
 
 }  // namespace hmoe::detail

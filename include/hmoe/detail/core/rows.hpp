@@ -3,15 +3,17 @@
 //
 // An item is a token, or a token that a relay holds. It has a few addresses, one per choice. Scattering
 // copies the item's row to each address; gathering sums the rows at them. So dispatch and combine share their
-// tables.
+// tables. `gather_rows` may be given `each` steps to do afterwards, which a GPU does in the same launch.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
 #include <hmoe/core/view.hpp>
+#include <hmoe/detail/core/nan_fill.hpp>
 #include <hmoe/detail/values/any_view.hpp>
 #include <hmoe/detail/values/element_type.hpp>
+#include <hmoe/detail/values/integer_math.hpp>
 
 namespace hmoe::detail {
 
@@ -48,13 +50,33 @@ struct address {
   static constexpr std::int32_t staged = -2;        // the row is in a message
   static constexpr std::int32_t staged_again = -3;  // an earlier choice of the item already put it there
   static constexpr std::int32_t failed = -4;        // a bad id or an overflow: what it would return is NaN
+  static constexpr std::int32_t first_region = -5;  // this and lower targets count through a `region_table`
 
   std::int32_t target = nowhere;
   std::int32_t row = 0;
   float weight = 0;
 
   HMOE_HOST_DEVICE bool in_inbox() const { return target >= 0; }
-  HMOE_HOST_DEVICE bool has_row() const { return target >= 0 || target == staged; }
+  HMOE_HOST_DEVICE bool in_region() const { return target <= first_region; }
+  HMOE_HOST_DEVICE bool has_row() const { return in_inbox() || target == staged || in_region(); }
+  HMOE_HOST_DEVICE std::int32_t region() const { return first_region - target; }
+};
+
+HMOE_HOST_DEVICE inline address region_address(std::int32_t region, std::int32_t row, float weight = 1) {
+  return {address::first_region - region, row, weight};
+}
+
+/// The places of a direct call's messages. Those in windows have two copies, which barriers use in turn.
+struct region_table {
+  std::byte* const* starts = nullptr;  // [2][count]
+  std::int32_t count = 0;
+  std::int32_t barriers_ahead = 0;  // 1 before the call's barrier, and 0 after it
+  const std::uint64_t* barriers_entered = nullptr;
+
+  HMOE_HOST_DEVICE std::byte* start(std::int32_t region) const {
+    const std::uint64_t barrier = barriers_entered == nullptr ? 0 : *barriers_entered + barriers_ahead;
+    return starts[(barrier % 2 == 0 ? 0 : count) + region];
+  }
 };
 
 /// Turns addresses into pointers. An inbox buffer starts with a float per row, and has its rows further on.
@@ -64,14 +86,17 @@ struct row_places {
   std::int64_t rows_offset = 0;
   std::int64_t stride = 0;  // in the neighbours' buffers
   std::byte* staging = nullptr;
-  std::int64_t staging_stride = 0;
+  std::int64_t staging_stride = 0;  // also in the regions
   int self = 0;
   std::byte* own_rows = nullptr;  // perhaps the user's
   std::int64_t own_stride = 0;
   float* own_values = nullptr;
+  region_table regions{};
+  std::int64_t region_offset = 0;  // of a region's first row
 
   HMOE_HOST_DEVICE std::byte* row(address at) const {
     if (at.target == self) return own_rows + at.row * own_stride;
+    if (at.in_region()) return regions.start(at.region()) + region_offset + at.row * staging_stride;
     return at.in_inbox() ? buffers[at.target] + rows_offset + at.row * stride
                          : staging + at.row * staging_stride;
   }
@@ -82,7 +107,7 @@ struct row_places {
   /// Every address and stride or-ed together, to find their common alignment.
   std::uintptr_t alignment_bits() const {
     return reinterpret_cast<std::uintptr_t>(own_rows) | reinterpret_cast<std::uintptr_t>(staging) |
-           static_cast<std::uintptr_t>(own_stride | stride | staging_stride | rows_offset);
+           static_cast<std::uintptr_t>(own_stride | stride | staging_stride | rows_offset | region_offset);
   }
 };
 
@@ -91,7 +116,11 @@ struct item_addresses {
   std::int64_t items = 0;
   int per_item = 0;
   const std::int32_t* halted = nullptr;  // on a GPU: set after a failure, when the places cannot be trusted
+  const std::int32_t* live = nullptr;    // how many of the items count, where the host does not know
 
+  HMOE_HOST_DEVICE std::int64_t live_items() const {
+    return live == nullptr ? items : smaller<std::int64_t>(items, *live);
+  }
   HMOE_HOST_DEVICE const address* of(std::int64_t item) const { return all + item * per_item; }
 };
 
@@ -102,6 +131,13 @@ struct scatter_job {
   row_places places;
   matrix_view<const std::byte> source;
   std::int64_t column_offset = 0;
+  const address* sources = nullptr;  // by item: where its bytes are, if not in `source`
+  std::int64_t inbox_rows = 0;       // that it writes, if they are far fewer than the addresses
+  failed_rows failure{};
+
+  HMOE_HOST_DEVICE const std::byte* source_of(std::int64_t item) const {
+    return sources == nullptr ? source.row(item) : places.row(sources[item]);
+  }
 };
 
 /// As above, but writes packed FP8 rows.
@@ -109,6 +145,7 @@ struct quantize_job {
   item_addresses where;
   row_places places;
   any_rows source;
+  failed_rows failure{};
 };
 
 /// `output[item]` is the sum of the rows at its addresses, then `addend[item]` if given: in float32, in
@@ -119,7 +156,15 @@ struct gather_job {
   any_rows output;
   any_rows addend;
   bool weighted = false;
-  bool wide_staging = false;  // staged rows are float32, and the other terms float16
+  bool wide_staging = false;         // staged rows are float32, and the other terms float16
+  const address* outputs = nullptr;  // by item: where its sum goes, if not to `output`
+  failed_rows failure{};
+
+  /// Null for an item that is left out.
+  HMOE_HOST_DEVICE std::byte* output_of(std::int64_t item) const {
+    if (outputs == nullptr) return output.row<std::byte>(item);
+    return outputs[item].has_row() ? places.row(outputs[item]) : nullptr;
+  }
 };
 
 /// Whether partial sums of this type must travel as float32. One may exceed float16's range although the

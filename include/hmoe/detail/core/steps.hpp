@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <tuple>
 
 #include <hmoe/detail/core/atomics.hpp>
 #include <hmoe/detail/values/integer_math.hpp>
@@ -37,6 +38,39 @@ struct rank_step {
   std::int32_t* ordinals;
   std::int32_t* counts;
 };
+
+/// A step whose items from `*live` on have no effect, so that an executor may leave them out. A scan then
+/// leaves its sums past `*live` unspecified.
+template <class Step>
+struct limited_step {
+  std::int64_t size;
+  Step whole;
+  const std::int32_t* live;
+
+  HMOE_HOST_DEVICE Step live_part() const {
+    Step part = whole;
+    part.size = smaller<std::int64_t>(size, *live);
+    return part;
+  }
+};
+
+template <class Step>
+limited_step<Step> limited(const Step& step, const std::int32_t* live) {
+  return {step.size, step, live};
+}
+
+/// Runs tuples of steps, one after another. `small` says that they have few live items, whatever their sizes.
+template <class Backend, class... Tuples>
+void run_all(Backend& on, bool small, const Tuples&... tuples) {
+  std::apply(
+      [&](const auto&... steps) {
+        if (small)
+          run_in_one_block(on, steps...);
+        else
+          run(on, steps...);
+      },
+      std::tuple_cat(tuples...));
+}
 
 template <class Body>
 each_step<Body> each(std::int64_t size, const Body& body) {

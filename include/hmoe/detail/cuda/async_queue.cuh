@@ -8,15 +8,15 @@
 
 #include <hmoe/detail/cuda/device_io.cuh>
 #include <hmoe/detail/cuda/rows.cuh>
-#include <hmoe/detail/dispatch/row_mover.hpp>
+#include <hmoe/detail/dispatch/transfer_runner.hpp>
 
 namespace hmoe::detail {
 
 template <class Backend>
 class stream_queue {
  public:
-  stream_queue(rank_context<Backend>& ranks, row_mover<Backend>& rows, int max_multiprocessors)
-      : context_(ranks), mover_(rows), backend_(stream_.get(), ranks.memory()) {
+  stream_queue(rank_context<Backend>& ranks, transfer_runner<Backend>& runner, int max_multiprocessors)
+      : context_(ranks), runner_(runner), backend_(stream_.get(), ranks.memory()) {
     backend_.cap_blocks(max_multiprocessors);
   }
 
@@ -24,7 +24,7 @@ class stream_queue {
     forked_.record(context_.backend().stream());
     forked_.hold(stream_.get());
     try {
-      mover_.perform(backend_, job);
+      runner_.perform(backend_, job);
     } catch (...) {
       join_after_failure();
       throw;
@@ -61,7 +61,7 @@ class stream_queue {
   }
 
   rank_context<Backend>& context_;
-  row_mover<Backend>& mover_;
+  transfer_runner<Backend>& runner_;
   cuda_stream stream_;
   Backend backend_;
   cuda_event forked_;

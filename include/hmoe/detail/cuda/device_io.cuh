@@ -14,6 +14,7 @@
 #include <memory_resource>
 #include <optional>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include <hmoe/detail/comm/checked_transport.hpp>
@@ -91,12 +92,28 @@ class cuda_io {
     }
   }
 
-  void barrier(cuda_backend& on, const node_barrier& where) {
+  std::tuple<each_step<kernels::post_to_neighbour>, each_step<kernels::await_neighbour>> barrier_steps(
+      const node_barrier& where) const {
     const auto timeout =
         std::chrono::duration_cast<std::chrono::duration<std::uint64_t, std::nano>>(peers_.timeout());
-    run_in_one_block(on, each(where.neighbours, kernels::post_to_neighbour{where, halted()}),
-                     each(where.neighbours,
-                          kernels::await_neighbour{where, reporter(), neighbour_reports(), timeout.count()}));
+    return {each(where.neighbours, kernels::post_to_neighbour{where, halted()}),
+            each(where.neighbours,
+                 kernels::await_neighbour{where, reporter(), neighbour_reports(), timeout.count()})};
+  }
+
+  void barrier(cuda_backend& on, const node_barrier& where) const {
+    const auto [post, await] = barrier_steps(where);
+    run_in_one_block(on, post, await);
+  }
+
+  /// A list without `starts` gives a step that does nothing.
+  each_step<kernels::tag_headers> open_batch(const header_list& sent) const {
+    return each(sent.starts == nullptr ? 0 : sent.count + 1,
+                kernels::tag_headers{sent, words_.data<std::uint64_t>() + batch_count, reporter()});
+  }
+  each_step<kernels::check_headers> close_batch(const header_list& received) const {
+    return each(received.starts == nullptr ? 0 : received.count + 1,
+                kernels::check_headers{received, reporter()});
   }
 
   /// Waits for the stream, with the deadline, and throws if its work failed.
@@ -224,6 +241,10 @@ class cuda_io {
     for (const outgoing_message& message : messages.sends) unconfirmed_[message.peer] = true;
     for (const incoming_message& message : messages.receives) unconfirmed_[message.peer] = true;
     if (on.capturing()) captured_ = unconfirmed_;
+    if (messages.tags_in_headers) {
+      peers_.enqueue(messages, {}, on.stream());
+      return;
+    }
     std::uint64_t* const sent = words_.data<std::uint64_t>() + first_tag;
     run(on, each(1, kernels::write_tag{sent, words_.data<std::uint64_t>() + batch_count, reporter()}));
     const int tags = peers_.enqueue(messages, {sent, sent + 1}, on.stream());
@@ -240,6 +261,7 @@ class cuda_io {
                              "pinned staging, because the transport takes only host memory")
             .data;
     staged_.left_whole = messages.left_whole;
+    staged_.open_sizes = messages.open_sizes;
     stage_batch(original, block, staged_.sends, staged_.receives,
                 [&](std::int64_t offset, const outgoing_message& message) {
                   on.copy(block + offset, message.data, message.bytes);
@@ -247,7 +269,10 @@ class cuda_io {
     wait_for_stream(on);
     peers_.exchange(staged_);
     for (std::size_t i = 0; i < messages.receives.size(); ++i) {
-      on.copy(messages.receives[i].data, staged_.receives[i].data, messages.receives[i].bytes);
+      message_header header{.tag = 0, .bytes = messages.receives[i].bytes};
+      if (messages.open_sizes) std::memcpy(&header, staged_.receives[i].data, sizeof header);
+      on.copy(messages.receives[i].data, staged_.receives[i].data,
+              std::min(header.bytes, messages.receives[i].bytes));
     }
   }
 

@@ -66,28 +66,41 @@ void scatter_rows(Backend& backend, const quantize_job& job) {
             });
 }
 
-template <class Sum, is_cuda Backend>
-void gather_pieces(Backend& backend, const gather_job& job, std::int64_t pieces) {
-  backend.template launch<&kernels::gather_rows<Sum>>(shape_for_warps(backend, job.where.items * pieces), job,
-                                                      pieces);
-}
-
-template <is_cuda Backend>
-void gather_rows(Backend& backend, const gather_job& job) {
+/// Calls `launch(std::type_identity<Sum>{}, pieces)` with the lane's sum that suits the job.
+template <class Launch>
+void with_sum(const gather_job& job, const Launch& launch) {
   const std::uintptr_t addresses =
       job.places.alignment_bits() | alignment_bits(job.output.bytes()) | alignment_bits(job.addend.bytes());
   if (job.wide_staging) {
     const std::int64_t pieces = ceil_div(job.output.width, kernels::wide_piece_columns);
     // Float32 output may be whole packs where the float16 terms are not.
     if (addresses % kernels::widest_load == 0 && job.output.width % kernels::wide_lane_columns == 0)
-      gather_pieces<kernels::wide_lane_sum<true>>(backend, job, pieces);
+      launch(std::type_identity<kernels::wide_lane_sum<true>>{}, pieces);
     else
-      gather_pieces<kernels::wide_lane_sum<false>>(backend, job, pieces);
+      launch(std::type_identity<kernels::wide_lane_sum<false>>{}, pieces);
     return;
   }
   const std::int64_t pieces = ceil_div(job.output.row_bytes(), kernels::gathered_piece_bytes);
   with_pack(job.output.type, addresses, [&]<class T, bool Aligned>(T, std::bool_constant<Aligned>) {
-    gather_pieces<kernels::lane_sum<T, Aligned>>(backend, job, pieces);
+    launch(std::type_identity<kernels::lane_sum<T, Aligned>>{}, pieces);
+  });
+}
+
+template <is_cuda Backend>
+void gather_rows(Backend& backend, const gather_job& job) {
+  with_sum(job, [&]<class Sum>(std::type_identity<Sum>, std::int64_t pieces) {
+    backend.template launch<&kernels::gather_rows<Sum>>(shape_for_warps(backend, job.where.items * pieces),
+                                                        job, pieces);
+  });
+}
+
+template <is_cuda Backend, class... Steps>
+void gather_rows(Backend& backend, const gather_job& job, std::int32_t* finished_blocks,
+                 const Steps&... afterwards) {
+  with_sum(job, [&]<class Sum>(std::type_identity<Sum>, std::int64_t pieces) {
+    backend.template launch<&kernels::gather_rows_then<Sum, Steps...>>(
+        shape_for_warps(backend, larger<std::int64_t>(job.where.items * pieces, 1)), job, pieces,
+        finished_blocks, afterwards...);
   });
 }
 

@@ -53,6 +53,11 @@ void run_step(cuda_backend& backend, const rank_step<Key>& step) {
   run_step(backend, each(step.size, add_block_start<Key>{step, span, block_counts}));
 }
 
+template <class Step>
+void run_step(cuda_backend& backend, const limited_step<Step>& step) {
+  run_step(backend, step.whole);
+}
+
 template <class... Steps>
 void run(cuda_backend& backend, const Steps&... steps) {
   if constexpr (sizeof...(Steps) > 1) {

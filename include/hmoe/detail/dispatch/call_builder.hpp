@@ -52,11 +52,43 @@ class call_builder {
 
  public:
   call_builder(dispatch_state<Backend>& state, const plan& made, const row_call& asked)
-      : state_(state), options_(state.shape().options), job_{.plan = &state.own(made)}, result_{made} {
+      : state_(state), options_(state.shape().options), result_{made} {
+    job_.plan = &state.own(made);
+    job_.path = job_.plan->path;
+    tokens_ = job_.plan->tokens;
     read(asked);
     find_buffer();
-    result_.width = job_.tokens.width;
-    result_.row_bytes = job_.wire_bytes();
+    if (job_.path != dispatch_path::planned) take_outcome();
+    note_shape();
+  }
+
+  /// For a dispatch that makes its plan. `read_choices()` checks the routing. If anything is wrong, the rank
+  /// still takes part, with no tokens, so that all fail.
+  template <class ReadChoices>
+  call_builder(dispatch_state<Backend>& state, dispatch_path path, const ReadChoices& read_choices,
+               const row_call& asked)
+      : state_(state), options_(state.shape().options) {
+    job_.path = path;
+    take_outcome();
+    try {
+      job_.choices = read_choices();
+      tokens_ = job_.choices.tokens;
+      require(path != dispatch_path::tokens || options_.weighting != weighting::input,
+              "dispatch_tokens cannot apply weighting::input, since a row serves several choices; use "
+              "weighting::expert.");
+      read(asked);
+      job_.outcome->buffer = state.take_inbox(nullptr, nullptr);
+    } catch (const error& failure) {
+      job_.outcome->refusal = failure;
+      job_.choices = no_choices(state.shape());
+      job_.tokens = {.width = options_.hidden, .type = asked.tokens.type};
+      job_.form =
+          asked.what == row_operation::dispatch ? transfer::coding::plain : transfer::coding::quantized;
+    }
+    job_.what = path == dispatch_path::tokens   ? operation::dispatch_tokens
+                : path == dispatch_path::shared ? operation::dispatch_shared
+                                                : operation::direct_dispatch;
+    note_shape();
   }
 
   const transfer& job() const { return job_; }
@@ -64,6 +96,7 @@ class call_builder {
 
  private:
   void read(const row_call& asked) {
+    check_path(asked);
     switch (asked.what) {
       case row_operation::dispatch:
       case row_operation::dispatch_quantizing:
@@ -77,6 +110,7 @@ class call_builder {
         read_quantized(asked.tokens, *asked.extra);
         break;
       case row_operation::combine:
+      case row_operation::combine_tokens:
         start(operation::combine, motion::back, weighting::output);
         read_tokens("output", asked.tokens, asked.tokens.columns);
         read_rows("rows", *asked.rows);
@@ -111,14 +145,20 @@ class call_builder {
         read_weights_gradient(asked.weights_gradient, weighting::expert,
                               "this form of weights_backward is for weighting::expert.");
         break;
+      case row_operation::token_weights_backward:
+        start(operation::dispatch_backward, motion::values_back, weighting::expert);
+        read_choice_gradients(*asked.extra);
+        read_weights_gradient(asked.weights_gradient, options_.weighting, "");
+        break;
     }
   }
 
-  /// `weighs` is the option under which this call applies the routing's weights.
+  /// `weighs` is the option under which this call applies the routing's weights. The experts always apply
+  /// those of an inbox of tokens.
   void start(operation what, motion way, weighting weighs) {
     job_.what = what;
     job_.way = way;
-    job_.weighted = options_.weighting == weighs;
+    job_.weighted = options_.weighting == weighs && job_.path != dispatch_path::tokens;
   }
 
   /// The side with a row per token.
@@ -183,7 +223,52 @@ class call_builder {
     job_.row_gradients = static_cast<const float*>(row.data);
   }
 
+  void read_choice_gradients(const any_view& view) {
+    check_view(state_.backend(), "choice_gradients", view, job_.plan->inbox_rows, options_.top_k);
+    state_.check_outside_workspace("choice_gradients", view.bytes());
+    job_.choice_gradients = {static_cast<const float*>(view.data), view.rows, view.columns, view.stride};
+  }
+
+  /// Refuses a call that is not for this kind of inbox.
+  void check_path(const row_call& asked) const {
+    const row_operation what = asked.what;
+    const bool for_tokens =
+        what == row_operation::combine_tokens || what == row_operation::token_weights_backward;
+    if (job_.path != dispatch_path::tokens) {
+      require(!for_tokens,
+              "this call is for a plan that dispatch_tokens made; this plan has a row for each choice.");
+      return;
+    }
+    require(what != row_operation::combine,
+            "dispatch_tokens made this plan, so its rows return by combine_tokens.");
+    require(what != row_operation::expert_weights_backward && what != row_operation::input_weights_backward &&
+                (what != row_operation::combine_backward || !asked.extra),
+            "dispatch_tokens made this plan, so weights_backward takes the [n, k] gradient of its weights.");
+    require(options_.summation != summation::by_choice ||
+                !(for_tokens || what == row_operation::dispatch_backward),
+            "rows of dispatch_tokens are already summed over a rank's choices, so they cannot return with "
+            "summation::by_choice; use by_node, or dispatch.");
+  }
+
+  void take_outcome() {
+    result_.outcome = state_.free_outcome();
+    job_.outcome = result_.outcome.get();
+  }
+
+  void note_shape() {
+    result_.width = job_.tokens.width;
+    result_.row_bytes = job_.wire_bytes();
+  }
+
   void find_buffer() {
+    const bool delivered = job_.way == motion::outward && job_.rows.data == nullptr;
+    if (job_.path != dispatch_path::planned) {
+      // No peer reads this rank's rows.
+      if (job_.way == motion::outward)
+        result_.buffer = state_.take_inbox(job_.plan, delivered ? job_.plan : nullptr);
+      job_.buffer = result_.buffer.get();
+      return;
+    }
     const inbox_pool<Backend>& pool = state_.inboxes(*job_.plan);
     const bool back = job_.way == motion::back;
     if (back && !pool.shared()) return;
@@ -197,14 +282,13 @@ class call_builder {
         job_.rows.stride == job_.wire_bytes()) {
       result_.buffer = source;
     } else {
-      const bool delivered = job_.way == motion::outward && job_.rows.data == nullptr;
       result_.buffer = pool.take(delivered ? job_.plan : nullptr);
     }
     job_.buffer = result_.buffer.get();
   }
 
   void check_token_order(const char* name, const any_view& view, std::int64_t width) const {
-    check_view(state_.backend(), name, view, job_.plan->tokens, width);
+    check_view(state_.backend(), name, view, tokens_, width);
     state_.check_memory(name, view.bytes());
   }
 
@@ -227,6 +311,7 @@ class call_builder {
   const dispatcher_options& options_;
   transfer job_;
   call_result result_;
+  std::int64_t tokens_ = 0;
   const char* tokens_name_ = "tokens";
 };
 

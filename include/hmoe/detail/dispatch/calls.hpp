@@ -3,9 +3,11 @@
 
 #include <concepts>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <utility>
 
+#include <hmoe/core/error.hpp>
 #include <hmoe/core/routing.hpp>
 #include <hmoe/detail/values/any_view.hpp>
 #include <hmoe/detail/values/lease.hpp>
@@ -17,6 +19,9 @@ namespace hmoe::detail {
 template <class Id>
 concept expert_id =
     std::signed_integral<Id> && (sizeof(Id) == sizeof(std::int32_t) || sizeof(Id) == sizeof(std::int64_t));
+
+/// The call that makes a plan: `plan`, or `dispatch`, `dispatch_tokens` or `dispatch_shared` with a routing.
+enum class dispatch_path : std::uint8_t { planned, direct, tokens, shared };
 
 struct plan_call {
   any_view ids;
@@ -32,10 +37,12 @@ enum class row_operation : std::uint8_t {
   dispatch_quantizing,
   dispatch_quantized,
   combine,
+  combine_tokens,
   combine_backward,
   dispatch_backward,
   input_weights_backward,
   expert_weights_backward,
+  token_weights_backward,
 };
 
 /// A call that moves rows along a plan. Each operation reads only the views that it has.
@@ -47,6 +54,13 @@ struct row_call {
   matrix_view<float> weights_gradient{};
 };
 
+/// What only running a call on a direct path tells. A split call fills it in on its own thread.
+struct call_outcome {
+  std::optional<error> refusal;  // thrown on every rank, and it poisons nothing
+  hmoe::plan made;               // by a dispatch with a routing
+  lease buffer;
+};
+
 /// What a call that has begun keeps alive, and what an outward one delivers.
 struct call_result {
   hmoe::plan made;
@@ -55,6 +69,7 @@ struct call_result {
   std::int64_t width = 0;
   std::int64_t row_bytes = 0;
   std::uint64_t ticket = 0;  // of a split call
+  std::shared_ptr<call_outcome> outcome{};
 
   template <class T>
   inbox<T> arrivals() && {

@@ -32,6 +32,11 @@ struct plan_input : choice_ids {
   }
 };
 
+/// What a rank plans with when it refuses its own input.
+inline plan_input no_choices(const dispatch_shape& shape) {
+  return {{.k = shape.top_k(), .experts = static_cast<std::int32_t>(shape.options.experts)}};
+}
+
 /// Gathered with atomics during a plan, and reset at its end.
 struct plan_notes {
   std::int32_t first_bad_choice = unset;
@@ -43,6 +48,8 @@ struct plan_notes {
   std::int32_t sent[most_set_hops] = {};
   std::int32_t received[most_set_hops] = {};
   std::int32_t rank_with_other_tag = unset;
+  std::int32_t negated_most_tokens = 0;  // of any source of a direct plan
+  std::int32_t routing_fingerprint = 0;  // of a shared one
 };
 
 /// What went wrong in a plan, if anything. The first two ranks are the same on every rank, and all or none
@@ -56,12 +63,24 @@ struct plan_verdict {
   std::int32_t rank_with_other_tag;
   bool must_grow;  // some rank's buffers are too small for now
   bool stale_graph;
+  std::int32_t rank_with_other_routing = unset;
+
+  HMOE_HOST_DEVICE bool failed() const {
+    return refusing_rank != unset || overflowing_rank != unset || rank_with_other_tag != unset ||
+           rank_with_other_routing != unset || stale_graph;
+  }
 };
 
 /// Where fixed-size plans leave their first problem, for the host to poll.
 struct plan_status {
   std::uint64_t raised;
   plan_verdict verdict;
+
+  HMOE_HOST_DEVICE void raise_if_failed(const plan_verdict& found) {
+    if (!found.failed() || load_acquire(&raised) != 0) return;
+    verdict = found;
+    store_release(&raised, 1);
+  }
 };
 
 /// Running totals, in the executor's memory.
@@ -101,13 +120,7 @@ struct plan_finisher {
                 notes->rank_with_other_tag,
                 must_grow,
                 choices.stale()};
-    if (status != nullptr &&
-        (refusing_rank != unset || overflowing_rank != unset || notes->rank_with_other_tag != unset ||
-         verdict->stale_graph) &&
-        load_acquire(&status->raised) == 0) {
-      status->verdict = *verdict;
-      store_release(&status->raised, 1);
-    }
+    if (status != nullptr) status->raise_if_failed(*verdict);
     if (tally != nullptr) {
       tally->choices += choices.live_size();
       tally->dropped += choices.live_size() - notes->kept;

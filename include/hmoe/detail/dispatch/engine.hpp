@@ -36,7 +36,10 @@ class dispatch_engine {
   call_result perform(const hmoe::plan& made, const row_call& asked);
   /// Checks the call, and begins it on the queue of split calls.
   call_result begin(const hmoe::plan& made, const row_call& asked);
-  void wait(std::uint64_t ticket);
+  /// Checks a dispatch that makes its own plan, and runs it, or with `split` begins it.
+  call_result dispatch(dispatch_path path, const plan_call& routed, const row_call& asked, bool split);
+  void refuse_dispatch(const std::string& cause, const row_call& asked);
+  void wait(call_result& begun);
   call_result lease(const hmoe::plan& made, std::int64_t width, std::int64_t element_bytes);
 
   /// Refuses a pipeline's view that does not have a row of `width` for each token of `parts`.
@@ -64,6 +67,9 @@ class dispatch_engine {
   dispatch_counters counters();
 
  private:
+  template <class Builder>
+  call_result run_call(Builder built, bool split);
+
   std::unique_ptr<dispatch_state<Backend>> state_;
 };
 

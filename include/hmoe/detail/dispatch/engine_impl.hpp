@@ -35,33 +35,69 @@ void dispatch_engine<Backend>::refuse_plan(const std::string& cause) {
   state_->make_plan([&]() -> plan_input { throw error(errc::invalid_argument, cause); });
 }
 
+/// Moves a direct call's outcome into its result, or throws it.
+inline void take_outcome(call_result& ended) {
+  if (!ended.outcome) return;
+  call_outcome outcome = std::exchange(*std::exchange(ended.outcome, nullptr), {});
+  if (outcome.refusal) throw error(*outcome.refusal);
+  if (!outcome.buffer) return;
+  ended.made = std::move(outcome.made);
+  ended.buffer = std::move(outcome.buffer);
+}
+
+template <class Backend>
+template <class Builder>
+call_result dispatch_engine<Backend>::run_call(Builder built, bool split) {
+  call_result result = built.take_result();
+  try {
+    if (split)
+      result.ticket = state_->submit(built.job());
+    else
+      state_->perform(built.job());
+  } catch (...) {
+    if (result.outcome) *result.outcome = {};
+    throw;
+  }
+  if (!split) take_outcome(result);
+  return result;
+}
+
 template <class Backend>
 call_result dispatch_engine<Backend>::perform(const hmoe::plan& made, const row_call& asked) {
-  call_builder<Backend> built(*state_, made, asked);
-  state_->perform(built.job());
-  return built.take_result();
+  return run_call(call_builder<Backend>(*state_, made, asked), false);
 }
 
 template <class Backend>
 call_result dispatch_engine<Backend>::begin(const hmoe::plan& made, const row_call& asked) {
-  call_builder<Backend> built(*state_, made, asked);
-  call_result begun = built.take_result();
-  begun.ticket = state_->submit(built.job());
-  return begun;
+  return run_call(call_builder<Backend>(*state_, made, asked), true);
 }
 
 template <class Backend>
-void dispatch_engine<Backend>::wait(std::uint64_t ticket) {
-  state_->queue().wait(ticket);
+call_result dispatch_engine<Backend>::dispatch(dispatch_path path, const plan_call& routed,
+                                               const row_call& asked, bool split) {
+  const auto read_choices = [&] { return read_routing(*state_, routed); };
+  return run_call(call_builder<Backend>(*state_, path, read_choices, asked), split);
+}
+
+template <class Backend>
+void dispatch_engine<Backend>::refuse_dispatch(const std::string& cause, const row_call& asked) {
+  const auto refuse = [&]() -> plan_input { throw error(errc::invalid_argument, cause); };
+  run_call(call_builder<Backend>(*state_, dispatch_path::direct, refuse, asked), false);
+}
+
+template <class Backend>
+void dispatch_engine<Backend>::wait(call_result& begun) {
+  state_->queue().wait(begun.ticket);
+  take_outcome(begun);
 }
 
 template <class Backend>
 call_result dispatch_engine<Backend>::lease(const hmoe::plan& made, std::int64_t width,
                                             std::int64_t element_bytes) {
-  const plan_storage& stored = state_->own(made);
+  const plan_base& stored = state_->own(made);
   check_width(state_->shape(), "the lease", width, element_bytes);
   return {.made = made,
-          .buffer = state_->inboxes(stored).take(&stored),
+          .buffer = state_->take_inbox(&stored, &stored),
           .width = width,
           .row_bytes = width * element_bytes};
 }
@@ -148,7 +184,7 @@ template <class Backend>
 std::optional<error> dispatch_engine<Backend>::status() {
   state_->queue().join_host_work();
   state_->context().check_usable();
-  return state_->plans().take_status();
+  return state_->plans().errors().take_status();
 }
 
 template <class Backend>

@@ -37,6 +37,18 @@ struct room_request {
   row_counts needed;
 };
 
+/// A quarter more than is needed covers the chance differences between batches of one size.
+inline std::int64_t with_headroom(std::int64_t needed) {
+  constexpr std::int64_t headroom_divisor = 4;
+  return needed + needed / headroom_divisor;
+}
+
+/// For a buffer that is too small. Growing by at least half bounds the number of growths when needs creep
+/// upwards.
+inline std::int64_t with_spare_room(std::int64_t room, std::int64_t needed) {
+  return std::max(with_headroom(needed), room + room / 2);
+}
+
 /// The new size of one kind of buffer, on any rank.
 class growth_rule {
  public:
@@ -55,18 +67,13 @@ class growth_rule {
   std::int64_t operator()(std::int64_t room, std::int64_t needed) const {
     if (!spare_) return std::max(room, needed);
     const std::int64_t expected = std::max(needed, usual_);
-    return std::max(expected + expected / headroom_divisor,
-                    needed > room ? room + room / step_divisor : room);
+    return needed > room ? with_spare_room(room, expected) : std::max(with_headroom(expected), room);
   }
 
  private:
   /// Any rank may be the busiest one next, so all prepare for up to this many times the mean. A rank far
   /// above that grows alone.
   static constexpr std::int64_t usual_skew = 2;
-  /// A quarter more than is needed covers the chance differences between batches of one size.
-  static constexpr std::int64_t headroom_divisor = 4;
-  /// Growing by at least half bounds the number of growths when needs creep upwards.
-  static constexpr std::int64_t step_divisor = 2;
 
   bool spare_;
   std::int64_t usual_ = 0;

@@ -115,6 +115,7 @@ inline workload dispatch_workload(const cluster_shape& shape, algorithm scheme,
                 .network_bytes = shape.largest_node * batch_bytes *
                                  (scheme == algorithm::flat ? remote_ranks : remote_nodes)};
   load.local_bytes = choices * batch_bytes * shape.largest_node * slowdown;
+  load.stages = stage_count(scheme);
   if (scheme == algorithm::leader) load.local_messages = shape.largest_node;
   return load;
 }

@@ -36,6 +36,7 @@ class inbox_pool {
     for (int i = 0; i < count; ++i) {
       inbox_buffer& buffer = memory_->buffers[i];
       buffer.offset = i * layout.buffer_bytes();
+      buffer.room = layout.rows;
       std::byte* const start = base + buffer.offset;
       buffer.weights = reinterpret_cast<float*>(start);
       buffer.gradients = reinterpret_cast<float*>(start + layout.gradients_offset());

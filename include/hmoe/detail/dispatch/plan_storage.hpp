@@ -12,6 +12,7 @@
 #include <vector>
 
 #include <hmoe/detail/core/rows.hpp>
+#include <hmoe/detail/dispatch/calls.hpp>
 #include <hmoe/detail/dispatch/choices.hpp>
 #include <hmoe/detail/dispatch/shape.hpp>
 #include <hmoe/detail/values/plan_summary.hpp>
@@ -57,7 +58,14 @@ struct plan_tables {
   }
 };
 
-struct plan_storage : plan_summary {
+/// What the plans of every path have.
+struct plan_base : plan_summary {
+  std::uint64_t owner = 0;   // the dispatcher's identity
+  std::uint64_t number = 0;  // of the call that made it
+  dispatch_path path = dispatch_path::planned;
+};
+
+struct plan_storage : plan_base {
   plan_storage(const dispatch_shape& shape, std::pmr::memory_resource* resource,
                std::array<std::shared_ptr<void>, 2> resources)
       : keep_resources(std::move(resources)),
@@ -80,9 +88,6 @@ struct plan_storage : plan_summary {
   std::vector<std::byte> host_copy;
   plan_head host;
   bool windows;  // whether its addresses are in the neighbours' inboxes
-
-  std::uint64_t owner = 0;   // the dispatcher's identity
-  std::uint64_t number = 0;  // of the call that made it
 
   std::array<std::array<std::int64_t, most_stages + 1>, most_path_sets> items{};
 

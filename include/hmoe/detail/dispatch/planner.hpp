@@ -5,16 +5,16 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <map>
 #include <numeric>
 #include <optional>
 #include <span>
-#include <string>
+#include <tuple>
 
 #include <hmoe/detail/all_to_all/dense.hpp>
 #include <hmoe/detail/dispatch/address_tables.hpp>
 #include <hmoe/detail/dispatch/buffers.hpp>
 #include <hmoe/detail/dispatch/hop_messages.hpp>
+#include <hmoe/detail/dispatch/plan_errors.hpp>
 
 namespace hmoe::detail {
 
@@ -46,16 +46,16 @@ struct planner_state {
 template <class Backend>
 class planner {
  public:
-  planner(rank_context<Backend>& ranks, dense_exchange<Backend>& dense, const buffers<Backend>& memory)
+  planner(rank_context<Backend>& ranks, const dispatch_shape& bounds, dense_exchange<Backend>& dense,
+          const buffers<Backend>& memory)
       : context_(ranks),
         dense_(dense),
         buffers_(memory),
         placement_(placement::even(shape().options.experts, shape().ranks)),
         slot_words_(ranks.host_memory(), planner_state::slot_bytes(shape()), "the placement"),
-        status_(ranks.host_memory(), sizeof(plan_status), "a status"),
+        errors_(ranks, bounds),
         state_block_(ranks.memory(), planner_state(nullptr, shape()).bytes, "the placement and the counters"),
         state_(state_block_.data(), shape()) {
-    *status_.data<plan_status>() = {};
     Backend& on = ranks.backend();
     on.zero(state_block_.data(), state_block_.bytes());
     run(on, each(1, fill_with<plan_notes>{state_.notes, {}}));
@@ -65,6 +65,9 @@ class planner {
 
   const planner_state& state() const { return state_; }
   const placement& current_placement() const { return placement_; }
+
+  const slot_map& map() const { return map_; }
+  plan_errors<Backend>& errors() { return errors_; }
 
   /// The stream must be idle.
   void use(const placement& where) {
@@ -77,63 +80,55 @@ class planner {
            dense_.sends_messages(std::max(shape().block().bytes(), map_.replicated_count * word_bytes));
   }
 
-  /// The body of the collective call. `refusal` is this rank's own, on entry; on return it is the error to
-  /// throw. Gives false, on all ranks, if the buffers must grow; the plan is then made `again`.
-  bool make(plan_storage& made, plan_input choices, std::optional<error>& refusal, bool again) {
-    Backend& on = context_.backend();
+  /// Fills in what the host knows of any plan before it is made.
+  void start(plan_base& made, const plan_input& choices) const {
     made.owner = context_.peers().current().object;
     made.number = context_.peers().current().number;
     made.tokens = choices.tokens;
+    made.top_k = choices.k;
     made.experts.assign(placement_.experts_of(context_.rank()).begin(),
                         placement_.experts_of(context_.rank()).end());
+    made.counts_on_host = shape().exact() || Backend::host_can_read;
+  }
+
+  /// A graph that is being captured must notice when it is replayed with another placement.
+  plan_input with_placement_check(Backend& on, plan_input choices) const {
     if (!shape().exact() && on.capturing()) {
       choices.current_placement = state_.placement_fingerprint;
       choices.captured_placement = placement_fingerprint_;
     }
-    std::uint64_t* const raised = &status_.data<plan_status>()->raised;
-    const std::uint64_t raised_before = load_acquire(raised);
+    return choices;
+  }
+
+  plan_finisher finisher(const plan_input& choices, plan_verdict* verdict, bool counted) const {
+    return {choices, state_.notes, verdict, shape().exact() ? nullptr : errors_.status(),
+            counted ? state_.tally : nullptr};
+  }
+
+  /// The body of the collective call. `refusal` is this rank's own, on entry; on return it is the error to
+  /// throw. Gives false, on all ranks, if the buffers must grow; the plan is then made `again`.
+  bool make(plan_storage& made, plan_input choices, std::optional<error>& refusal, bool again) {
+    Backend& on = context_.backend();
+    start(made, choices);
+    choices = with_placement_check(on, choices);
+    const std::uint64_t raised_before = errors_.raised();
     const bool single_rank = context_.size() == 1 && map_.replicated_count == 0;
     if (single_rank)
       plan_single_rank(on, made, choices, again);
     else
       count_together(on, made, choices, refusal.has_value(), again);
 
-    made.counts_on_host = shape().exact() || Backend::host_can_read;
     if (made.counts_on_host) read_back(on, made);
 
     made.inbox_rows = shape().exact() ? made.host.offsets[made.experts.size()] : shape().inbox.rows;
-    if (made.counts_on_host && plan_failed(*made.host.verdict, choices.tag, refusal)) {
-      store_release(raised, raised_before);  // what is thrown is not reported again
+    if (made.counts_on_host && errors_.plan_failed(*made.host.verdict, choices.tag, raised_before, refusal))
       return true;
-    }
     if (made.counts_on_host && made.host.verdict->must_grow) return false;
     for (int set = 0; set < shape().sets; ++set) {
       made.items[set][0] = made.tokens;
-      if (!single_rank) build_paths(on, made, set);
+      if (shape().hops() > 0) build_paths(on, made, set);
     }
     return true;
-  }
-
-  /// The first problem that a fixed-size plan has met since the last time.
-  std::optional<error> take_status() {
-    auto* const status = status_.data<plan_status>();
-    if (load_acquire(&status->raised) == 0) return std::nullopt;
-    const plan_verdict verdict = status->verdict;
-    store_release(&status->raised, 0);
-    if (verdict.stale_graph) {
-      return error(errc::invalid_argument,
-                   "a graph that was captured before set_placement was replayed, and its outputs are NaN; "
-                   "capture it again.");
-    }
-    if (verdict.refusing_rank == unset && verdict.rank_with_other_tag != unset)
-      return other_tags(text(name(verdict.rank_with_other_tag), " gave another than this rank"));
-    if (verdict.refusing_rank == unset) return overflow(verdict);
-    if (verdict.bad_choice != unset)
-      return error(errc::invalid_argument, text("on ", name(context_.rank()), ", ", bad_id(verdict),
-                                                " That token's outputs are NaN."));
-    return error(
-        errc::invalid_argument,
-        text(name(verdict.refusing_rank), " gave plan bad ids or arguments; its own error has the details."));
   }
 
  private:
@@ -143,7 +138,6 @@ class planner {
   const workspace& space() const { return buffers_.current().space; }
   const hop_tables& hops() const { return buffers_.current().hops; }
 
-  std::string name(int rank) const { return name_ranks({rank}, context_.nodes()); }
   const std::int32_t* of_hop(const table<std::int32_t>& all, int hop) const {
     return all.data() + std::int64_t{hop} * shape().ranks;
   }
@@ -171,15 +165,10 @@ class planner {
             .inbox_failed = made.tables.head.inbox_failed};
   }
 
-  plan_finisher finisher_of(const plan_storage& made, const plan_input& choices, bool again) const {
-    return {choices, state_.notes, made.tables.head.verdict,
-            shape().exact() ? nullptr : status_.data<plan_status>(), again ? nullptr : state_.tally};
-  }
-
   void plan_single_rank(Backend& on, const plan_storage& made, const plan_input& choices, bool again) {
     const segments cut = segments_of(made);
     const finish_single_rank_plan finish{cut,
-                                         finisher_of(made, choices, again),
+                                         finisher(choices, made.tables.head.verdict, !again),
                                          map_.replica_slot,
                                          space().ordinals,
                                          made.tables.addresses[merged_paths][0],
@@ -198,7 +187,7 @@ class planner {
                        .hops = shape().hops(),
                        .refused = refused,
                        .cut = segments_of(made),
-                       .finisher = finisher_of(made, choices, again),
+                       .finisher = finisher(choices, made.tables.head.verdict, !again),
                        .halted = context_.io().halted(),
                        .senders = hops().sender.data(),
                        .expert_counts = space().expert_counts,
@@ -214,12 +203,28 @@ class planner {
                        .received = made.tables.head.received,
                        .rows_received = again ? nullptr : state_.rows_received};
     const std::int64_t words = shape().ranks * all.block.words();
-    run(on,
-        rank_keys(choices.size(), choices.experts, expert_key{choices, state_.notes}, space().ordinals,
-                  space().expert_counts),
-        each(choices.experts, share_of_single_slot{all}));
+    const std::tuple count(rank_keys(choices.size(), choices.experts, expert_key{choices, state_.notes},
+                                     space().ordinals, space().expert_counts),
+                           each(choices.experts, share_of_single_slot{all}));
+    const std::tuple find_owners(each(choices.size(), find_owner{all}));
+    const std::tuple request(each(words, write_request{all}));
+    const std::tuple reply(each(all.cut.slots, total_slot{all}), each(shape().ranks, read_request{all}),
+                           scan(all.cut.slots, all.cut, space().starts),
+                           each(words, write_reply(all, shape().room())));
+    const std::tuple place(each(shape().ranks, read_reply{all}),
+                           each(std::max<std::int64_t>(choices.size(), 1), place_rows{all}));
+    const auto address_own_node =
+        std::tuple(each(shape().hops() == 0 ? choices.size() : 0, last_addresses(made, 0, 0)));
+    run_all(on, false, count);
     if (map_.replicated_count > 0) share_replicas(on);
-    run(on, each(choices.size(), find_owner{all}));
+    if (shape().hops() == 0 && context_.size() > 1 && !dense_.sends_messages(all.block.bytes())) {
+      // Nothing here needs the host, so a GPU does a decoding step's rounds in two launches.
+      const auto post = dense_.posting_steps(space().outbound, space().inbound, all.block.words());
+      run_all(on, false, find_owners, request, post);
+      run_all(on, false, reply, post, place, address_own_node);
+      return;
+    }
+    run_all(on, false, find_owners);
     for (int set_hop = 0; set_hop < all.block.set_hops; ++set_hop) {
       const int hop = set_hop % shape().hops();
       const next_rank_key arrival{space().own_records,
@@ -233,14 +238,12 @@ class planner {
     }
     const add_departures departures{all.block,           shape().ranks, all.hops,
                                     hops().relay.data(), all.arrivals,  all.outbound};
-    run(on, each(words, write_request{all}),
-        each(std::int64_t{all.block.departures} * shape().ranks, departures));
+    run_all(on, false, request,
+            std::tuple(each(std::int64_t{all.block.departures} * shape().ranks, departures)));
     exchange_words(on, all.block.bytes());
-    run(on, each(all.cut.slots, total_slot{all}), each(shape().ranks, read_request{all}),
-        scan(all.cut.slots, all.cut, space().starts), each(words, write_reply(all, shape().room())));
+    run_all(on, false, reply);
     exchange_words(on, all.block.bytes());
-    run(on, each(shape().ranks, read_reply{all}),
-        each(std::max<std::int64_t>(choices.size(), 1), place_rows{all}));
+    run_all(on, false, place, address_own_node);
   }
 
   void share_replicas(Backend& on) {
@@ -263,77 +266,35 @@ class planner {
     std::memcpy(made.host_copy.data(), head.data(), head.bytes());
   }
 
-  /// Returns whether the plan failed. All ranks see the same verdict, so all take the same branch. With fixed
-  /// sizes only bad arguments and unequal tags fail it, since the ranks cannot go on together.
-  bool plan_failed(const plan_verdict& verdict, std::int32_t tag, std::optional<error>& refusal) {
-    if (verdict.refusing_rank != unset) {
-      refusal = try_together(context_.peers(), [&] {
-        if (refusal) throw error(*refusal);
-        if (shape().exact() && verdict.bad_choice != unset)
-          throw error(errc::invalid_argument, bad_id(verdict));
-      });
-    }
-    if (!refusal && verdict.rank_with_other_tag != unset) {
-      std::map<int, std::string> tags;
-      for (const std::int32_t given : gather(context_.peers(), tag))
-        tags.emplace(static_cast<int>(tags.size()), text(static_cast<std::uint32_t>(given)));
-      refusal = other_tags(name_differences(tags));
-    }
-    if (!refusal && shape().exact() && verdict.overflowing_rank != unset) refusal = overflow(verdict);
-    return refusal.has_value();
-  }
-
-  static error other_tags(const std::string& which) {
-    return {errc::disagreement,
-            text("ranks disagree on the plan's tag: ", which,
-                 ". They are in different layers; all ranks must call the same layers in the same order.")};
-  }
-
-  std::string bad_id(const plan_verdict& verdict) const {
-    return text("ids[", verdict.bad_choice / shape().top_k(), ", ", verdict.bad_choice % shape().top_k(),
-                "] is ", verdict.bad_id, "; an id must be from 0 to ", shape().options.experts - 1,
-                ", or -1 for none.");
-  }
-
-  error overflow(const plan_verdict& verdict) const {
-    const bool per_expert = shape().options.rows_per_expert != 0;
+  /// For the items that a rank holds after so many hops, if it delivers them all.
+  write_addresses last_addresses(const plan_storage& made, int set, int level) const {
     return {
-        errc::overflow,
-        text(per_expert ? "an expert on " : "the inbox of ", name(verdict.overflowing_rank), " needs ",
-             verdict.rows_needed, " rows, but ", per_expert ? "rows_per_expert is " : "max_inbox_rows is ",
-             per_expert ? shape().options.rows_per_expert : shape().inbox.rows,
-             ". Build a dispatcher with a larger bound, or limit the routing's capacity.")};
+        {level == 0 ? space().own_records : space().received_records, shape().choices_per_item(set, level),
+         shape().merging_of(set), nullptr, hops().is_neighbour.data(), context_.io().halted()},
+        hops().local_index.data(),
+        space().ordinals,
+        space().peer_starts,
+        made.tables.addresses[set][level],
+        space().sent_records,
+        shape().choices_per_item(set, level + 1)};
   }
 
   void build_paths(Backend& on, plan_storage& made, int set) {
     for (int level = 0; level <= shape().hops(); ++level) {
-      const bool last = level == shape().hops();
-      const int per_item = shape().choices_per_item(set, level);
-      const int onward_per_item = shape().choices_per_item(set, level + 1);
-      const std::int64_t choices = made.items[set][level] * per_item;
-      const next_rank_key key{level == 0 ? space().own_records : space().received_records,
-                              per_item,
-                              shape().merging_of(set),
-                              last ? nullptr : of_hop(hops().next, level),
-                              hops().is_neighbour.data(),
-                              context_.io().halted()};
-      write_addresses write{key,
-                            hops().local_index.data(),
-                            space().ordinals,
-                            space().peer_starts,
-                            made.tables.addresses[set][level],
-                            space().sent_records,
-                            onward_per_item};
-      if (last) {
+      write_addresses write = last_addresses(made, set, level);
+      const int onward_per_item = write.onward_per_item;
+      const std::int64_t choices = made.items[set][level] * write.key.per_item;
+      if (level == shape().hops()) {
         run(on, each(choices, write));
         return;
       }
+      write.key.next = of_hop(hops().next, level);
       if (!shape().exact()) {
         write.peer_starts = of_hop(hops().fixed_starts, shape().set_hop_of(set, level));
         run(on, each(shape().bounds[set][level].all_sent * onward_per_item,
                      fill_with<choice_record>{space().sent_records, {}}));
       }
-      run(on, rank_keys(choices, shape().ranks, key, space().ordinals, space().peer_counts),
+      run(on, rank_keys(choices, shape().ranks, write.key, space().ordinals, space().peer_counts),
           scan(shape().ranks, read_from{space().peer_counts}, space().peer_starts), each(choices, write));
       const std::span<const std::int32_t> received = made.received(shape(), set, level);
       exchange_rows(context_, on, reinterpret_cast<const std::byte*>(space().sent_records),
@@ -350,7 +311,7 @@ class planner {
   std::uint64_t placement_fingerprint_ = 0;
   slot_map map_;
   memory_block slot_words_;
-  memory_block status_;
+  plan_errors<Backend> errors_;
   memory_block state_block_;
   planner_state state_;
 };

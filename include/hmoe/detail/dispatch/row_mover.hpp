@@ -4,26 +4,13 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <tuple>
 
 #include <hmoe/detail/dispatch/buffers.hpp>
 #include <hmoe/detail/dispatch/hop_messages.hpp>
-#include <hmoe/detail/dispatch/transfer.hpp>
+#include <hmoe/detail/dispatch/inbox_rows.hpp>
 
 namespace hmoe::detail {
-
-/// By slot and row of padding.
-struct padding_row {
-  const std::int32_t* offsets;
-  const std::int32_t* counts;
-  std::int64_t most_padding;
-  matrix_view<std::byte> rows;
-
-  HMOE_HOST_DEVICE block_copy operator()(std::int64_t i) const {
-    const std::int64_t slot = i / most_padding;
-    const std::int64_t row = std::int64_t{offsets[slot]} + counts[slot] + i % most_padding;
-    return row < offsets[slot + 1] ? block_copy{rows.row(row), nullptr, rows.columns} : block_copy{};
-  }
-};
 
 struct live_row {
   const std::int32_t* live_rows;
@@ -62,11 +49,8 @@ class row_mover {
 
   /// A whole collective call, in the buffers that its plan needs.
   void perform(Backend& on, const transfer& job) {
-    memory_ = &buffers_.of(*job.plan);
-    // A failed inbox receives nothing. The tokens that it lacks have failed addresses.
-    const bool may_fail = !shape().exact() && job.way == transfer::motion::outward;
-    const std::int32_t* const inbox_failed = may_fail ? job.plan->tables.head.inbox_failed : nullptr;
-    collective_or_nan(context_, on, job.identity(), job.outputs(), inbox_failed, [&] {
+    memory_ = &buffers_.of(plan_of(job));
+    collective_or_throw_with_nan(context_, on, job.identity(), job.outputs(), [&] {
       if (job.way == transfer::motion::outward) send_out(on, job);
       if (job.way == transfer::motion::back) bring_back(on, job);
       if (job.way == transfer::motion::values_back)
@@ -82,6 +66,9 @@ class row_mover {
   const workspace& space() const { return memory_->space; }
   const inbox_pool<Backend>& inboxes() const { return *memory_->inboxes; }
 
+  static const plan_storage& plan_of(const transfer& job) {
+    return static_cast<const plan_storage&>(*job.plan);
+  }
   static const std::int32_t* live_rows(const plan_storage& plan) {
     return plan.tables.head.offsets + plan.experts.size();
   }
@@ -92,9 +79,21 @@ class row_mover {
     return inboxes().shared() ? context_.barrier(on, inboxes().bases(), job.buffer->offset) : nullptr;
   }
 
+  /// The last barrier, if there is to be one, and NaN in the outputs after a failure: one launch on a GPU.
+  void end_call(Backend& on, const transfer& job, bool with_barrier) {
+    // A failed inbox receives nothing. The tokens that it lacks have failed addresses.
+    const bool may_fail = !shape().exact() && job.way == transfer::motion::outward;
+    const auto fill =
+        nan_if_failed(context_, job.outputs(), may_fail ? plan_of(job).tables.head.inbox_failed : nullptr);
+    if (with_barrier && inboxes().shared())
+      run_all(on, true, context_.barrier_steps(inboxes().bases(), job.buffer->offset), std::tuple(fill));
+    else
+      run(on, fill);
+  }
+
   item_addresses addresses(const plan_storage& plan, int set, int level) const {
     return {plan.tables.addresses[set][level], plan.items[set][level], shape().choices_per_item(set, level),
-            context_.size() > 1 ? context_.io().halted() : nullptr};
+            context_.halted()};
   }
 
   row_places places(std::byte* const* buffers, matrix_view<std::byte> own) const {
@@ -120,7 +119,7 @@ class row_mover {
   }
 
   void send_out(Backend& on, const transfer& job) {
-    const plan_storage& plan = *job.plan;
+    const plan_storage& plan = plan_of(job);
     const std::int64_t bytes = job.wire_bytes();
     const matrix_view<std::byte> buffer{job.buffer->rows, plan.inbox_rows, bytes};
     const bool to_user = job.rows.data != nullptr;
@@ -138,41 +137,17 @@ class row_mover {
       exchange_rows(context_, on, space().sent_rows[level], plan.sent(shape(), merged_paths, level),
                     space().received_rows[level], plan.received(shape(), merged_paths, level), bytes);
     }
-    clear_padding(on, plan, own);
-    clear_padding(on, plan,
-                  {reinterpret_cast<std::byte*>(job.buffer->weights), plan.inbox_rows, float_bytes});
+    clear_padding(on, shape().options, plan, own, job.buffer->weights);
+    const bool copies = to_user && inboxes().shared();
+    if (!job.weighted && !copies) return end_call(on, job, true);
     barrier(on, job);
-    if (job.weighted) {
-      weigh_rows(on, weigh_job{{own.data, own.rows, job.tokens.width, own.stride, job.tokens.type},
-                               live_rows(plan),
-                               job.buffer->weights,
-                               job.saved_rows,
-                               job.wants_weights_gradient ? job.buffer->gradients : nullptr});
-    }
-    if (to_user && inboxes().shared()) copy_live_rows(on, plan, buffer, job.rows.bytes());
-  }
-
-  static void scatter_tokens(Backend& on, const transfer& job, const item_addresses& where,
-                             const row_places& to) {
-    if (job.form == transfer::coding::plain) {
-      scatter_rows(on, scatter_job{where, to, job.tokens.bytes()});
-    } else if (job.form == transfer::coding::quantize) {
-      scatter_rows(on, quantize_job{where, to, job.tokens});
-    } else {
-      scatter_rows(on, scatter_job{where, to, job.codes});
-      scatter_rows(on, scatter_job{where, to, job.scales, fp8_row{job.tokens.width}.scales_offset()});
-    }
-  }
-
-  void clear_padding(Backend& on, const plan_storage& plan, matrix_view<std::byte> rows) {
-    const std::int64_t most = std::min(
-        std::max(shape().options.rows_per_expert, shape().options.row_alignment - 1), plan.inbox_rows);
-    copy_blocks(on, std::ssize(plan.experts) * most, rows.columns,
-                padding_row{plan.tables.head.offsets, plan.tables.head.counts, most, rows});
+    if (job.weighted) weigh_inbox(on, job, own);
+    if (copies) copy_live_rows(on, plan, buffer, job.rows.bytes());
+    if (!job.wants_weights_gradient) end_call(on, job, false);
   }
 
   void bring_back(Backend& on, const transfer& job) {
-    const plan_storage& plan = *job.plan;
+    const plan_storage& plan = plan_of(job);
     const std::int64_t bytes = job.wire_bytes();
     if (inboxes().shared() && (job.rows.data != job.buffer->rows || job.rows.stride != bytes)) {
       copy_live_rows(on, plan, job.rows.bytes(), {job.buffer->rows, plan.inbox_rows, bytes});
@@ -182,12 +157,12 @@ class row_mover {
     const std::int64_t at_once = shape().returning_columns(job.tokens.width, staged);
     for (std::int64_t first = 0; first < job.tokens.width; first += at_once)
       sum_columns(on, job, from, first, std::min(at_once, job.tokens.width - first), staged);
-    barrier(on, job);
+    end_call(on, job, true);
   }
 
   void sum_columns(Backend& on, const transfer& job, row_places from, std::int64_t first, std::int64_t width,
                    element_type staged) {
-    const plan_storage& plan = *job.plan;
+    const plan_storage& plan = plan_of(job);
     const int set = shape().sets - 1;
     const bool wide = staged != job.tokens.type;
     const std::int64_t bytes = width * size_of(staged);
@@ -208,7 +183,7 @@ class row_mover {
 
   /// Returns the buffer's gradient of each row to the choice that the row came from.
   void bring_values_back(Backend& on, const transfer& job) {
-    const plan_storage& plan = *job.plan;
+    const plan_storage& plan = plan_of(job);
     const std::int64_t bytes = shape().top_k() * float_bytes;
     row_places from = places(barrier(on, job), {nullptr, 0, bytes});
     from.values_offset = inboxes().layout().gradients_offset();
@@ -223,7 +198,7 @@ class row_mover {
       run(on, each(where.items * where.per_item, fetch_value{where, from, values}));
       if (level > 0) hop_back(on, plan, merged_paths, level - 1, bytes);
     }
-    barrier(on, job);
+    end_call(on, job, true);
   }
 
   rank_context<Backend>& context_;

@@ -36,6 +36,12 @@ inline std::int64_t bounded_product(std::int64_t a, std::int64_t b) {
   return b != 0 && a > limits::bytes / b ? limits::bytes + 1 : a * b;
 }
 
+/// How many columns of a row come back at once: all, unless widening makes them more than there is room for.
+inline std::int64_t columns_at_once(std::int64_t width, std::int64_t room) {
+  constexpr std::int64_t aligned_columns = 8;  // 16 bytes of float16, for the widest moves
+  return width <= room ? width : room / aligned_columns * aligned_columns;
+}
+
 /// Rows in one hop of one set of paths.
 struct hop_bounds {
   std::vector<std::int32_t> sent;      // by peer
@@ -182,11 +188,8 @@ struct dispatch_shape {
   element_type returning_type(element_type type) const {
     return sums_cross_nodes && needs_wide_partial_sums(type) ? element_type::f32 : type;
   }
-  /// How many columns of a row come back at once: all, unless widening makes them too long to stage.
   std::int64_t returning_columns(std::int64_t width, element_type staged) const {
-    constexpr std::int64_t aligned_columns = 8;  // 16 bytes of float16, for the widest moves
-    const std::int64_t room = staged_row_bytes / size_of(staged);
-    return width <= room ? width : room / aligned_columns * aligned_columns;
+    return columns_at_once(width, staged_row_bytes / size_of(staged));
   }
 
   row_counts room() const {

@@ -16,7 +16,7 @@
 #include <hmoe/detail/dispatch/address_ranges.hpp>
 #include <hmoe/detail/dispatch/expert_mover.hpp>
 #include <hmoe/detail/dispatch/planner.hpp>
-#include <hmoe/detail/dispatch/row_mover.hpp>
+#include <hmoe/detail/dispatch/transfer_runner.hpp>
 #include <hmoe/dispatch/plan.hpp>
 
 namespace hmoe::detail {
@@ -61,9 +61,9 @@ class dispatch_state {
     buffers_.emplace(context_, options, type,
                      workspace_claim_ ? options.workspace : vector_view<std::byte>{});
     succeed_together(context_.peers(), [&] {
-      planner_.emplace(context_, *dense_, *buffers_);
-      mover_.emplace(context_, *buffers_);
-      queue_.emplace(context_, *mover_, options.max_multiprocessors);
+      planner_.emplace(context_, *shape_, *dense_, *buffers_);
+      runner_.emplace(context_, *shape_, type, *buffers_, *planner_);
+      queue_.emplace(context_, *runner_, options.max_multiprocessors);
     });
     identity_ = context_.peers().current().object;
   }
@@ -92,13 +92,32 @@ class dispatch_state {
   Backend& backend() const { return context_.backend(); }
   const dispatch_shape& shape() const { return *shape_; }
   const inbox_pool<Backend>& inboxes() const { return *buffers_->current().inboxes; }
-  const inbox_pool<Backend>& inboxes(const plan_storage& made) const { return *buffers_->of(made).inboxes; }
-  const std::string& why_no_windows() const { return buffers_->why_no_windows(); }
+  /// Of a plan that `plan` made.
+  const inbox_pool<Backend>& inboxes(const plan_base& made) const { return *set_of(made).inboxes; }
+  /// As `inbox_pool::take`, with room for the rows of `made`, or with none for a direct plan yet to be made.
+  lease take_inbox(const plan_base* made, const plan_summary* holder) {
+    const bool planned = made != nullptr && made->path == dispatch_path::planned;
+    return planned ? inboxes(*made).take(holder) : runner_->inboxes().take(holder);
+  }
+  const std::string& why_no_windows() {
+    if (!buffers_->why_no_windows().empty()) return buffers_->why_no_windows();
+    queue_->join_host_work();
+    return runner_->direct().why_no_windows();
+  }
   planner<Backend>& plans() { return *planner_; }
   typename Backend::async_queue& queue() { return *queue_; }
 
-  const plan_storage& own(const plan& made) const {
-    const auto& stored = static_cast<const plan_storage&>(summary_of(made));
+  /// One that no call holds. It allocates when more calls are in flight than ever before.
+  std::shared_ptr<call_outcome> free_outcome() {
+    const auto found = std::ranges::find(outcomes_, 1, &std::shared_ptr<call_outcome>::use_count);
+    const std::shared_ptr<call_outcome> outcome =
+        found != outcomes_.end() ? *found : outcomes_.emplace_back(std::make_shared<call_outcome>());
+    *outcome = {};
+    return outcome;
+  }
+
+  const plan_base& own(const plan& made) const {
+    const auto& stored = static_cast<const plan_base&>(summary_of(made));
     require(stored.owner == identity_, "the plan is stale: another dispatcher made it.");
     return stored;
   }
@@ -114,7 +133,7 @@ class dispatch_state {
         "plan cannot be captured in a graph with sizing::exact, which reads counts back; use sizing::fixed.");
     peers.check_capture(backend(), "plan", planner_->sends_messages());
     std::optional<error> refusal;
-    plan_input choices{{.k = shape_->top_k(), .experts = static_cast<std::int32_t>(shape_->options.experts)}};
+    plan_input choices = no_choices(*shape_);
     try {
       choices = read();
     } catch (const error& failure) {
@@ -140,7 +159,7 @@ class dispatch_state {
   void perform(const transfer& job) {
     ranks().check_usable();
     prepare(job);
-    mover_->perform(backend(), job);
+    runner_->perform(backend(), job);
   }
 
   std::uint64_t submit(const transfer& job) {
@@ -231,8 +250,30 @@ class dispatch_state {
 
   /// Before a transfer is performed or submitted.
   void prepare(const transfer& job) {
-    context_.check_capture(backend(), name_of(job.what), buffers_->of(*job.plan).shape.hops() > 0);
-    if (shape_->inbox.grows && backend().capturing()) buffers_->keep_for_graph(*job.plan);
+    if (!backend().capturing()) return;
+    const char* const name = name_of(job.what);
+    if (job.plan == nullptr) {
+      require(
+          !shape_->exact(), name,
+          " cannot be captured in a graph with sizing::exact, which reads counts back; use sizing::fixed.");
+      require(runner_->direct().has_buffers(job.path), name,
+              " allocates its buffers when it is first called; call it once before capturing it in a graph.");
+      context_.check_capture(backend(), name, runner_->direct().sends_messages(job.path));
+    } else if (job.path == dispatch_path::planned) {
+      context_.check_capture(backend(), name, set_of(*job.plan).shape.hops() > 0);
+      if (shape_->inbox.grows) buffers_->keep_for_graph(static_cast<const plan_storage&>(*job.plan));
+    } else {
+      const auto& memory = direct_buffers<Backend>::of(static_cast<const direct_plan&>(*job.plan));
+      context_.check_capture(
+          backend(), name,
+          !memory.routes.back[with_source].empty() || !memory.routes.back[with_relay].empty());
+      memory.captured = true;
+      runner_->inboxes().keep_for_graph();
+    }
+  }
+
+  const buffer_set<Backend>& set_of(const plan_base& made) const {
+    return buffers_->of(static_cast<const plan_storage&>(made));
   }
 
   void check_slot_rows(const slot_rows& from, const slot_rows& to) const {
@@ -254,7 +295,8 @@ class dispatch_state {
   std::optional<dense_exchange<Backend>> dense_;
   std::optional<buffers<Backend>> buffers_;
   std::optional<planner<Backend>> planner_;
-  std::optional<row_mover<Backend>> mover_;
+  std::optional<transfer_runner<Backend>> runner_;
+  std::vector<std::shared_ptr<call_outcome>> outcomes_;
   std::optional<typename Backend::async_queue> queue_;
   std::uint64_t identity_ = 0;
 };

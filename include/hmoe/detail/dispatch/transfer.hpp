@@ -17,7 +17,10 @@ struct transfer {
 
   operation what = operation::dispatch;
   motion way = motion::outward;
-  const plan_storage* plan = nullptr;
+  dispatch_path path = dispatch_path::planned;
+  const plan_base* plan = nullptr;  // null if the call makes it from `choices`
+  plan_input choices{};
+  call_outcome* outcome = nullptr;       // only on the direct paths
   const inbox_buffer* buffer = nullptr;  // null on the way back if no peer reads this rank's rows
   any_rows tokens{};                     // read on the way out, written on the way back
   any_rows rows{};  // the user's, in inbox order; on the way out, null unless they are the target
@@ -29,8 +32,9 @@ struct transfer {
 
   any_rows addend{};
   bool wants_weights_gradient = false;
-  any_rows saved_rows{};                 // what the weights' gradient is the dot product with
-  const float* row_gradients = nullptr;  // or the gradient itself
+  any_rows saved_rows{};                        // what the weights' gradient is the dot product with
+  const float* row_gradients = nullptr;         // or the gradient itself
+  matrix_view<const float> choice_gradients{};  // as that, for an inbox of tokens
   matrix_view<float> weights_gradient{};
 
   std::int64_t wire_bytes() const {
@@ -51,10 +55,14 @@ struct transfer {
   call identity() const {
     // Quantised rows look alike on the wire, whoever quantised them.
     const std::uint64_t kind = form == coding::plain ? static_cast<std::uint64_t>(tokens.type) + 1 : 0;
+    const std::uint64_t form_of_rows =
+        mix(mix(kind, static_cast<std::uint64_t>(way)), wants_weights_gradient ? 1 : 0);
+    // The number of shared tokens sets the size of every rank's messages.
+    const std::int64_t tokens_of_all = plan == nullptr ? choices.tokens : plan->tokens;
     return {.what = what,
             .bytes = wire_bytes(),
-            .form = mix(mix(kind, static_cast<std::uint64_t>(way)), wants_weights_gradient ? 1 : 0),
-            .plan = plan->number};
+            .form = path == dispatch_path::shared ? mix(form_of_rows, tokens_of_all) : form_of_rows,
+            .plan = plan == nullptr ? 0 : plan->number};
   }
 };
 

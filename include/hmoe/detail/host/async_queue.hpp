@@ -13,16 +13,16 @@
 #include <utility>
 #include <vector>
 
-#include <hmoe/detail/dispatch/row_mover.hpp>
+#include <hmoe/detail/dispatch/transfer_runner.hpp>
 
 namespace hmoe::detail {
 
 template <class Backend>
 class thread_queue {
  public:
-  thread_queue(rank_context<Backend>& ranks, row_mover<Backend>& rows, int /*max_multiprocessors*/)
+  thread_queue(rank_context<Backend>& ranks, transfer_runner<Backend>& runner, int /*max_multiprocessors*/)
       : context_(ranks),
-        mover_(rows),
+        runner_(runner),
         backend_(1, ranks.backend().avx2(), ranks.backend().memory()),
         threaded_(ranks.size() == 1 || ranks.peers().features().any_thread) {}
   thread_queue(const thread_queue&) = delete;
@@ -49,7 +49,7 @@ class thread_queue {
   /// Returns a ticket to wait for. If the transport allows no other thread, the work is done here and now.
   std::uint64_t submit(const transfer& job) {
     if (!threaded_ || order().inherited()) {
-      mover_.perform(context_.backend(), job);
+      runner_.perform(context_.backend(), job);
       return 0;
     }
     if (!worker_) start_worker();
@@ -121,7 +121,7 @@ class thread_queue {
       order().await_turn(next.turn);
       context_.peers().set_background(true);
       try {
-        mover_.perform(backend_, next.job);
+        runner_.perform(backend_, next.job);
       } catch (...) {
         if (first_failed_ == no_ticket) {
           failure_ = std::current_exception();
@@ -134,7 +134,7 @@ class thread_queue {
   }
 
   rank_context<Backend>& context_;
-  row_mover<Backend>& mover_;
+  transfer_runner<Backend>& runner_;
   Backend backend_;
   bool threaded_;
   std::uint64_t submitted_ = 0;

@@ -6,6 +6,7 @@
 #include <memory_resource>
 #include <optional>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include <hmoe/detail/comm/checked_transport.hpp>
@@ -16,6 +17,18 @@ namespace hmoe::detail {
 
 class host_io {
  public:
+  struct barrier_step {
+    host_io* io;
+    node_barrier where;
+
+    friend void run_step(host_backend& on, const barrier_step& step) {
+      if (step.where.neighbours > 0) step.io->barrier(on, step.where);
+    }
+  };
+  struct no_step {
+    friend void run_step(host_backend& /*on*/, no_step /*step*/) {}
+  };
+
   /// Marks a call for profilers.
   struct profiler_range {
     explicit profiler_range(const char* /*name*/) {}
@@ -48,8 +61,12 @@ class host_io {
     if (in_another_call) peers_.give_up(stop_reason::mismatch, {*in_another_call}, peers_.current());
   }
 
+  std::tuple<barrier_step> barrier_steps(const node_barrier& where) { return {{this, where}}; }
+
   // Host work is over when its call returns, and fails by throwing, so the rest has nothing to do.
   static bool can_capture() { return false; }
+  static no_step open_batch(const header_list& /*sent*/) { return {}; }
+  static no_step close_batch(const header_list& /*received*/) { return {}; }
   static const std::int32_t* halted() { return nullptr; }
   static void wait_for_stream(host_backend& /*on*/) {}
   static void check() {}

@@ -14,6 +14,7 @@
 #include <hmoe/detail/host/avx2.hpp>
 #include <hmoe/detail/host/block_copy.hpp>
 #include <hmoe/detail/host/row_math_avx2.hpp>
+#include <hmoe/detail/host/steps.hpp>
 
 namespace hmoe::detail {
 
@@ -70,9 +71,8 @@ inline constexpr std::int64_t least_streamed_bytes = std::int64_t{8} << 20;
 /// In shorter rows the partial cache lines at the ends dominate.
 inline constexpr std::int64_t least_streamed_row_bytes = 512;
 
-inline bool worth_streaming(const item_addresses& where, std::int64_t row_bytes) {
-  return row_bytes >= least_streamed_row_bytes &&
-         where.items * where.per_item >= least_streamed_bytes / row_bytes;
+inline bool worth_streaming(std::int64_t rows, std::int64_t row_bytes) {
+  return row_bytes >= least_streamed_row_bytes && rows >= least_streamed_bytes / row_bytes;
 }
 
 inline std::span<const address> addresses_of(const item_addresses& where, std::int64_t item) {
@@ -80,15 +80,17 @@ inline std::span<const address> addresses_of(const item_addresses& where, std::i
 }
 
 inline void scatter_rows(host_backend& backend, const scatter_job& job) {
+  if (job.failure.fill_if(nullptr, 0, 1)) return;
   const row_math math(backend);
   const std::int64_t bytes = job.source.columns;
-  const bool stream = worth_streaming(job.where, bytes);
-  parallel_runs(backend, job.where.items, grain_for(bytes * job.where.per_item),
+  const bool stream =
+      worth_streaming(job.inbox_rows != 0 ? job.inbox_rows : job.where.items * job.where.per_item, bytes);
+  parallel_runs(backend, job.where.live_items(), grain_for(bytes * job.where.per_item),
                 [&](std::int64_t first, std::int64_t last) {
                   for (std::int64_t item = first; item < last; ++item) {
                     for (const address at : addresses_of(job.where, item)) {
                       if (at.has_row())
-                        math.copy(job.places.row(at) + job.column_offset, job.source.row(item), bytes,
+                        math.copy(job.places.row(at) + job.column_offset, job.source_of(item), bytes,
                                   stream && at.in_inbox());
                       if (at.in_inbox()) *job.places.value(at) = at.weight;
                     }
@@ -125,8 +127,9 @@ void quantize_item(const row_math& math, const quantize_job& job, std::int64_t i
 }
 
 inline void scatter_rows(host_backend& backend, const quantize_job& job) {
+  if (job.failure.fill_if(nullptr, 0, 1)) return;
   const row_math math(backend);
-  const bool stream = worth_streaming(job.where, job.source.width);
+  const bool stream = worth_streaming(job.where.items * job.where.per_item, job.source.width);
   parallel_runs(backend, job.where.items, grain_for(job.source.row_bytes()),
                 [&](std::int64_t first, std::int64_t last) {
                   with_element(job.source.type, [&]<class T>(T) {
@@ -139,7 +142,8 @@ inline void scatter_rows(host_backend& backend, const quantize_job& job) {
 
 template <class T>
 void gather_item(const row_math& math, const gather_job& job, std::int64_t item, term* terms) {
-  T* const output = job.output.row<T>(item);
+  T* const output = reinterpret_cast<T*>(job.output_of(item));
+  if (output == nullptr) return;
   const std::int64_t width = job.output.width;
   int count = 0;
   for (const address at : addresses_of(job.where, item)) {
@@ -159,8 +163,9 @@ void gather_item(const row_math& math, const gather_job& job, std::int64_t item,
 }
 
 inline void gather_rows(host_backend& backend, const gather_job& job) {
+  if (job.failure.fill_if(nullptr, 0, 1)) return;
   const row_math math(backend);
-  parallel_runs(backend, job.where.items, grain_for(job.output.row_bytes() * job.where.per_item),
+  parallel_runs(backend, job.where.live_items(), grain_for(job.output.row_bytes() * job.where.per_item),
                 [&](std::int64_t first, std::int64_t last) {
                   // Only the sum of an expert's replicas can have more terms than a token has choices.
                   std::array<term, limits::top_k + 1> few;
@@ -171,6 +176,13 @@ inline void gather_rows(host_backend& backend, const gather_job& job) {
                       gather_item<T>(math, job, item, terms);
                   });
                 });
+}
+
+template <class... Steps>
+void gather_rows(host_backend& backend, const gather_job& job, const std::int32_t* /*finished_blocks*/,
+                 const Steps&... afterwards) {
+  if (job.where.items > 0) gather_rows(backend, job);
+  run(backend, afterwards...);
 }
 
 inline void weigh_rows(host_backend& backend, const weigh_job& job) {

@@ -40,9 +40,20 @@ void run_step(host_backend& /*backend*/, const rank_step<Key> step) {
   }
 }
 
+template <class Step>
+void run_step(host_backend& backend, const limited_step<Step>& step) {
+  run_step(backend, step.live_part());
+}
+
 template <class... Steps>
 void run(host_backend& backend, const Steps&... steps) {
   (run_step(backend, steps), ...);
+}
+
+/// The host has no launches to save.
+template <class... Steps>
+void run_in_one_block(host_backend& backend, const Steps&... steps) {
+  run(backend, steps...);
 }
 
 }  // namespace hmoe::detail

@@ -15,6 +15,7 @@
 #include <hmoe/detail/core/deferred_release.hpp>
 #include <hmoe/detail/core/process.hpp>
 #include <hmoe/detail/transport/mpi_calls.hpp>
+#include <hmoe/detail/transport/mpi_open_receives.hpp>
 
 namespace hmoe::detail {
 
@@ -43,12 +44,13 @@ class mpi_endpoint {
     features_ = {.matches_tags = true,
                  .device_memory = cuda_aware.value_or(mpi_surely_cuda_aware()),
                  .any_thread = level >= MPI_THREAD_SERIALIZED,
-                 .network_message_bytes = eager_bytes};
+                 .network_message_bytes = eager_bytes,
+                 .short_receives = true};
   }
   mpi_endpoint(const mpi_endpoint&) = delete;
   mpi_endpoint& operator=(const mpi_endpoint&) = delete;
   ~mpi_endpoint() {
-    if (!process_.inherited() && mpi_running() && !abandoned_ && requests_.empty()) free_when_unused(comm_);
+    if (!process_.inherited() && mpi_running() && !abandoned_ && idle()) free_when_unused(comm_);
   }
 
   int rank() const { return rank_; }
@@ -63,6 +65,7 @@ class mpi_endpoint {
     const auto lock = lock_mpi();
     // A message of another call then never matches, and so cannot overrun a buffer.
     const int tag = static_cast<int>(messages.tag % notice_tag_);
+    if (messages.open_sizes) return start_open(messages, tag);
     for (const incoming_message& message : messages.receives) {
       in_pieces(message, [&](std::int64_t start, int bytes, MPI_Request* request) {
         check_mpi(MPI_Irecv(static_cast<char*>(message.data) + start, bytes, MPI_BYTE, message.peer, tag,
@@ -82,6 +85,7 @@ class mpi_endpoint {
 
   bool test() {
     const auto lock = lock_mpi();
+    if (!open_receives_.test()) return false;
     // Testing one request advances them all, and keeps a poll cheap however long the batch is.
     while (finished_ < requests_.size()) {
       if (!request_done(requests_[finished_])) return false;
@@ -94,6 +98,7 @@ class mpi_endpoint {
 
   void waiting_for(std::vector<int>& peers) {
     const auto lock = lock_mpi();
+    open_receives_.waiting_for(peers);
     // A peer's pieces finish in order, so its last one tells.
     for (std::size_t i = finished_; i < requests_.size(); ++i) {
       const bool last =
@@ -105,7 +110,8 @@ class mpi_endpoint {
   bool abandon() {
     const auto lock = lock_mpi();
     abandoned_ = true;
-    const bool nothing_in_flight = requests_.empty();
+    const bool nothing_in_flight = idle();
+    open_receives_.abandon();
     for (std::size_t i = finished_; i < requests_.size() && mpi_running(); ++i) {
       if (requests_[i].handle == MPI_REQUEST_NULL) continue;
       if (i < receives_) MPI_Cancel(&requests_[i].handle);
@@ -160,6 +166,24 @@ class mpi_endpoint {
   /// A notice that has begun to arrive is a few kilobytes at most.
   static constexpr time_span notice_wait{0.2};
 
+  bool idle() const { return requests_.empty() && open_receives_.empty(); }
+
+  void start_open(const batch& messages, int tag) {
+    const std::int64_t piece =
+        messages.piece_bytes > 0 ? std::min(messages.piece_bytes, largest_piece) : largest_piece;
+    open_receives_.start(messages.receives, piece, tag, comm_);
+    receives_ = 0;
+    for (const auto& [peer, data, bytes] : messages.sends) {
+      for (std::int64_t start = 0; start <= bytes; start += piece) {
+        requests_.push_back({.peer = peer});
+        check_mpi(MPI_Isend(static_cast<const char*>(data) + start,
+                            static_cast<int>(std::min(piece, bytes - start)), MPI_BYTE, peer, tag, comm_,
+                            &requests_.back().handle),
+                  "MPI_Isend", peer);
+      }
+    }
+  }
+
   template <class Message, class Post>
   void in_pieces(const Message& message, const Post& post) {
     for (std::int64_t start = 0; start < message.bytes; start += largest_piece) {
@@ -178,6 +202,7 @@ class mpi_endpoint {
   std::vector<mpi_request> requests_;  // the receives, then the sends
   std::size_t receives_ = 0;
   std::size_t finished_ = 0;
+  mpi_open_receives open_receives_;
 };
 
 }  // namespace hmoe::detail

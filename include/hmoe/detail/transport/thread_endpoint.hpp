@@ -76,6 +76,7 @@ class thread_endpoint {
     if (abandoned_)
       fail(errc::poisoned, "the transport was abandoned after an earlier failure; make a new group.");
     receives_.assign(messages.receives);
+    open_sizes_ = messages.open_sizes;
     const std::lock_guard lock(mine.mutex);
     mine.tag = messages.tag;
     mine.sends.assign(messages.sends);
@@ -164,9 +165,10 @@ class thread_endpoint {
     while (const incoming_message* const wanted = receives_.front(peer)) {
       const outgoing_message* const offered = theirs.sends.front(rank_);
       if (offered == nullptr) return false;
-      if (theirs.tag != posted_by(rank_).tag || offered->bytes != wanted->bytes)
+      const bool fits = open_sizes_ ? offered->bytes <= wanted->bytes : offered->bytes == wanted->bytes;
+      if (theirs.tag != posted_by(rank_).tag || !fits)
         fail(errc::out_of_order, "rank ", peer, " sent a message of another call.");
-      std::memcpy(wanted->data, offered->data, wanted->bytes);
+      std::memcpy(wanted->data, offered->data, offered->bytes);
       receives_.pop(peer);
       theirs.sends.pop(rank_);
       --theirs.unreceived;
@@ -182,6 +184,7 @@ class thread_endpoint {
   std::shared_ptr<thread_group> group_;
   int rank_;
   bool abandoned_ = false;
+  bool open_sizes_ = false;
   peer_queues<incoming_message> receives_;
   std::optional<wait_clock> since_a_rank_threw_;
 };

@@ -13,12 +13,13 @@ namespace hmoe::detail {
 
 struct inbox_buffer {
   std::int64_t offset = 0;  // in the window
+  std::int64_t room = 0;    // in rows
   float* weights = nullptr;
   float* gradients = nullptr;
   std::byte* rows = nullptr;
   std::atomic<int> holders = 0;
   /// Whose inbox it is while held; null if a call has only borrowed it.
-  std::atomic<const plan_summary*> plan = nullptr;
+  mutable std::atomic<const plan_summary*> plan = nullptr;
 };
 
 /// Keeps a buffer from being handed out again, and its memory alive: an inbox may outlive its dispatcher.

@@ -20,6 +20,7 @@ inline void check_options(const exchange_options& options, int ranks) {
                             costs.local_message_seconds, costs.local_bytes_per_second}) {
     require(cost > 0, "costs holds ", cost, "; times and rates must be above 0.");
   }
+  require(costs.stage_seconds >= 0, "stage_seconds is ", costs.stage_seconds, "; it must not be negative.");
 }
 
 /// Each inbox is a whole buffer, so more would be a mistake.

@@ -15,6 +15,11 @@ struct plan_summary {
   bool counts_on_host = false;  // whether the next two hold anything
   const std::int32_t* host_offsets = nullptr;
   const std::int32_t* host_counts = nullptr;
+  // Only for an inbox of tokens, and in the executor's memory.
+  std::int64_t top_k = 0;
+  const std::int32_t* token_slots = nullptr;
+  const float* token_weights = nullptr;
+  const std::int32_t* live_rows = nullptr;
 };
 
 }  // namespace hmoe::detail

@@ -51,9 +51,9 @@ class lane_sum {
     fill(failed_value());
   }
 
-  __device__ void store(const any_rows& output, std::int64_t item) {
+  __device__ void store(std::byte* output, element_type /*type*/) {
     if (empty_) fill(0);
-    T* const row = output.row<T>(item);
+    T* const row = reinterpret_cast<T*>(output);
 #pragma unroll
     for (int p = 0; p < gathered_packs; ++p) packed::rounded(sums_[p]).store(row, column(p), width_);
   }

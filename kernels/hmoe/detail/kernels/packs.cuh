@@ -92,9 +92,7 @@ class warp_addresses {
   __device__ bool any_failed() const {
     return __ballot_sync(whole_warp, mine_.target == address::failed) != 0;
   }
-  __device__ bool next_is_staged() const {
-    return __shfl_sync(whole_warp, mine_.target, next_lane()) == address::staged;
-  }
+  __device__ bool next_is_staged() const { return __shfl_sync(whole_warp, mine_.target, next_lane()) < 0; }
   __device__ float next_weight() const { return __shfl_sync(whole_warp, mine_.weight, next_lane()); }
   __device__ std::byte* take_row() {
     const auto row = __shfl_sync(whole_warp, reinterpret_cast<unsigned long long>(row_), next_lane());
@@ -115,8 +113,10 @@ class warp_addresses {
   unsigned left_ = 0;
 };
 
-__device__ inline bool is_halted(const item_addresses& where) {
-  return where.halted != nullptr && *where.halted != 0;
+/// Whether a job must not run. If so, it has written its share of the NaN.
+template <class Job>
+__device__ bool has_failed(const Job& job) {
+  return job.failure.fill_if(job.where.halted, thread_index(), thread_count());
 }
 
 }  // namespace hmoe::detail::kernels

@@ -43,6 +43,11 @@ __device__ void step_in_block(const rank_step<Key>& step) {
   rank_range(step, 0, step.size, step.counts);
 }
 
+template <class Step>
+__device__ void step_in_block(const limited_step<Step>& step) {
+  step_in_block(step.live_part());
+}
+
 /// It is launched as one block, so ptxas need not spill to make room for more.
 template <class... Steps>
 __global__ void __launch_bounds__(step_threads, 1) steps_in_block(Steps... steps) {

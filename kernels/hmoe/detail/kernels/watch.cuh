@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include <hmoe/detail/comm/call.hpp>
+#include <hmoe/detail/comm/message_list.hpp>
 #include <hmoe/detail/comm/node_barrier.hpp>
 
 namespace hmoe::detail::kernels {
@@ -34,6 +35,10 @@ struct fault_reporter {
   __device__ void mark_batch(std::uint64_t number) const {
     *static_cast<volatile std::uint64_t*>(&report->open_batch) = number;
   }
+
+  /// Messages that are already on the stream leave even after a halt. The tag's complement marks them as
+  /// stale.
+  __device__ std::uint64_t outgoing_tag() const { return *halted == 0 ? during.tag() : ~during.tag(); }
 
   __device__ void raise(fault why) const {
     if (atomicExch(halted, 1) != 0) return;
@@ -98,14 +103,13 @@ struct await_neighbour {
   }
 };
 
-/// Messages that are already on the stream leave even after a halt. The tag's complement marks them as stale.
 struct write_tag {
   std::uint64_t* sent;
   std::uint64_t* batches;
   fault_reporter reporter;
 
   __device__ void operator()(std::int64_t /*only*/) const {
-    *sent = *reporter.halted == 0 ? reporter.during.tag() : ~reporter.during.tag();
+    *sent = reporter.outgoing_tag();
     reporter.mark_batch(++*batches);
   }
 };
@@ -130,6 +134,34 @@ struct check_tag {
     const std::uint64_t tag = reporter.during.tag();
     if (received[i] != tag) reporter.raise(received[i] == ~tag ? fault::deadline : fault::mismatch);
     received[i] = 0;
+  }
+};
+
+/// `write_tag`, for a batch whose messages start with their tags. By message, and once more.
+struct tag_headers {
+  header_list sent;
+  std::uint64_t* batches;
+  fault_reporter reporter;
+
+  __device__ void operator()(std::int64_t i) const {
+    if (i == sent.count)
+      reporter.mark_batch(++*batches);
+    else
+      reinterpret_cast<message_header*>(sent.starts[i])->tag = reporter.outgoing_tag();
+  }
+};
+
+/// `close_batch` and `check_tag`, for such a batch. By message, and once more.
+struct check_headers {
+  header_list received;
+  fault_reporter reporter;
+
+  __device__ void operator()(std::int64_t i) const {
+    // A batch that was cut short is late, whatever its tags say.
+    if (i == received.count || load_acquire(&reporter.report->stop) != 0)
+      close_batch{reporter}(0);
+    else
+      check_tag{&reinterpret_cast<message_header*>(received.starts[i])->tag, reporter}(0);
   }
 };
 

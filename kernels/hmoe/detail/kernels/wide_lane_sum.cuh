@@ -60,11 +60,11 @@ class wide_lane_sum {
     fill(failed_value());
   }
 
-  __device__ void store(const any_rows& output, std::int64_t item) {
+  __device__ void store(std::byte* output, element_type type) {
     if (empty_) fill(0);
-    if (output.type == element_type::f32) {
-      floats::rounded(low_).store(output.row<float>(item), start_, width_);
-      floats::rounded(high_).store(output.row<float>(item), start_ + floats::size, width_);
+    if (type == element_type::f32) {
+      floats::rounded(low_).store(reinterpret_cast<float*>(output), start_, width_);
+      floats::rounded(high_).store(reinterpret_cast<float*>(output), start_ + floats::size, width_);
       return;
     }
     float all[halves::size];
@@ -73,7 +73,7 @@ class wide_lane_sum {
       all[i] = low_[i];
       all[floats::size + i] = high_[i];
     }
-    halves::rounded(all).store(output.row<float16>(item), start_, width_);
+    halves::rounded(all).store(reinterpret_cast<float16*>(output), start_, width_);
   }
 
  private:
