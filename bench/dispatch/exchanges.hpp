@@ -2,6 +2,7 @@
 #pragma once
 
 #include <numeric>
+#include <optional>
 #include <vector>
 
 #include "common/native.hpp"
@@ -9,6 +10,11 @@
 #include "dispatch/byte_run.hpp"
 
 namespace hmoe::bench {
+
+struct token_choices {
+  matrix_view<const std::int32_t> slots;
+  matrix_view<const float> weights;
+};
 
 template <class T>
 class token_exchange {
@@ -35,6 +41,8 @@ class token_exchange {
   /// The experts of `offsets()`, which is on the host and ends with the number of rows.
   virtual std::span<const std::int32_t> experts() const = 0;
   virtual std::span<const std::int32_t> offsets() = 0;
+  /// Only where a row stands for a token: then the rows are not by expert, and the experts apply the weights.
+  virtual std::optional<token_choices> choices_of_rows() const { return std::nullopt; }
 
   /// Gives the gradient of `rows()`, which the experts overwrite before `dispatch_backward`.
   virtual matrix_view<T> combine_backward() = 0;
@@ -55,38 +63,55 @@ class library_exchange final : public token_exchange<T> {
  public:
   /// With `most_rows` of 0, the outputs are always in the inbox.
   library_exchange(const token_batch<T, Executor>& batch, dispatcher<T, Executor> moe, std::int64_t most_rows,
-                   bool plans_once)
+                   dispatch_path path, bool plans_once)
       : token_exchange<T>(batch, most_rows),
         batch_(batch),
         moe_(std::move(moe)),
-        plans_once_(plans_once),
-        plan_(moe_.plan(batch.chosen())) {}
+        path_(path),
+        plans_once_(plans_once) {
+    if (plans_once) plan_ = moe_.plan(batch.chosen());
+  }
 
   void dispatch() override {
     arrived_ = {};
     quantized_ = {};
+    tokens_ = {};
+    quantized_tokens_ = {};
     if (!plans_once_) {
       plan_ = {};
-      plan_ = moe_.plan(batch_.chosen());
+      if (path_ == dispatch_path::planned) plan_ = moe_.plan(batch_.chosen());
     }
-    if (batch_.settings.fp8()) {
-      quantized_ = moe_.dispatch_fp8(plan_, batch_.rows(batch_.x));
-      arrived_ = moe_.lease(plan_, batch_.settings.hidden);
-    } else {
-      arrived_ = moe_.dispatch(plan_, batch_.rows(batch_.x));
-    }
+    if (batch_.settings.fp8())
+      send_quantized(batch_.chosen(), batch_.rows(batch_.x));
+    else
+      send(batch_.chosen(), batch_.rows(batch_.x));
   }
-  void combine() override { moe_.combine(plan_, this->outputs(), batch_.rows(batch_.y)); }
+  void combine() override {
+    if (path_ == dispatch_path::tokens)
+      moe_.combine_tokens(plan_, this->outputs(), batch_.rows(batch_.y));
+    else
+      moe_.combine(plan_, this->outputs(), batch_.rows(batch_.y));
+  }
   void synchronize() override { moe_.synchronize(); }
 
-  matrix_view<T> rows() const override { return arrived_.rows(); }
-  const std::byte* quantized_rows() const override {
-    return reinterpret_cast<const std::byte*>(quantized_.rows().data);
+  matrix_view<T> rows() const override {
+    return path_ == dispatch_path::tokens && !batch_.settings.fp8() ? tokens_.rows() : arrived_.rows();
   }
-  std::span<const std::int32_t> experts() const override { return plan_.local_experts(); }
+  const std::byte* quantized_rows() const override {
+    const matrix_view<float8_e4m3> codes =
+        path_ == dispatch_path::tokens ? quantized_tokens_.rows() : quantized_.rows();
+    return reinterpret_cast<const std::byte*>(codes.data);
+  }
+  std::span<const std::int32_t> experts() const override { return moe_.local_experts(); }
   std::span<const std::int32_t> offsets() override {
     if (moe_.options().sizing == sizing::exact) return plan_.host_offsets();
     return fixed_offsets_ = download(batch_.exec, plan_.offsets());
+  }
+
+  std::optional<token_choices> choices_of_rows() const override {
+    if (path_ != dispatch_path::tokens) return std::nullopt;
+    if (batch_.settings.fp8()) return token_choices{quantized_tokens_.slots(), quantized_tokens_.weights()};
+    return token_choices{tokens_.slots(), tokens_.weights()};
   }
 
   matrix_view<T> combine_backward() override {
@@ -100,13 +125,40 @@ class library_exchange final : public token_exchange<T> {
   }
 
  private:
+  void send(const routing& chosen, matrix_view<T> x) {
+    if (path_ == dispatch_path::tokens) {
+      plan_ = (tokens_ = moe_.dispatch_tokens(chosen, x)).plan();
+    } else if (path_ == dispatch_path::planned) {
+      arrived_ = moe_.dispatch(plan_, x);
+    } else {
+      arrived_ = path_ == dispatch_path::shared ? moe_.dispatch_shared(chosen, x) : moe_.dispatch(chosen, x);
+      plan_ = arrived_.plan();
+    }
+  }
+
+  void send_quantized(const routing& chosen, matrix_view<T> x) {
+    if (path_ == dispatch_path::tokens) {
+      plan_ = (quantized_tokens_ = moe_.dispatch_tokens_fp8(chosen, x)).plan();
+    } else if (path_ == dispatch_path::planned) {
+      quantized_ = moe_.dispatch_fp8(plan_, x);
+    } else {
+      quantized_ =
+          path_ == dispatch_path::shared ? moe_.dispatch_shared_fp8(chosen, x) : moe_.dispatch_fp8(chosen, x);
+      plan_ = quantized_.plan();
+    }
+    arrived_ = moe_.lease(plan_, batch_.settings.hidden);
+  }
+
   const token_batch<T, Executor>& batch_;
   dispatcher<T, Executor> moe_;
+  dispatch_path path_;
   bool plans_once_;
   plan plan_;
   inbox<T> arrived_;
   inbox<float8_e4m3> quantized_;
   inbox<T> gradient_;
+  token_inbox<T> tokens_;
+  token_inbox<float8_e4m3> quantized_tokens_;
   std::vector<std::int32_t> fixed_offsets_;
 };
 
@@ -122,7 +174,8 @@ class baseline_exchange final : public token_exchange<T> {
       : token_exchange<T>(batch, most_rows),
         device_(device),
         batch_(batch),
-        sorted_(batch, make_dispatcher<T>(batch.exec, exact(batch.options())), 0, false),
+        sorted_(batch, make_dispatcher<T>(batch.exec, exact(batch.options())), 0, dispatch_path::planned,
+                false),
         native_(batch.context, batch.exec),
         even_(placement::even(batch.settings.experts, batch.context.size())),
         ranks_(batch.context.size()),

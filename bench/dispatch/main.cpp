@@ -1,6 +1,7 @@
 // hmoe-dispatch: plan, dispatch and combine, beside rivals and the limit.
 #include <cctype>
 #include <cstdio>
+#include <numeric>
 
 #include "common/models.hpp"
 #include "common/report.hpp"
@@ -55,6 +56,12 @@ void add_flags(tool& command, layer_settings& settings, std::string& model) {
       ->type_name("FILE");
   flags.add_option("--combine", settings.combine, "The order of summation")
       ->check(CLI::IsMember({"by-node", "by-choice"}))
+      ->capture_default_str();
+  flags
+      .add_option(
+          "--path", settings.path_name,
+          "hmoe's calls: plan and dispatch, dispatch with a routing, dispatch_tokens or dispatch_shared")
+      ->check(CLI::IsMember({"planned", "direct", "tokens", "shared"}))
       ->capture_default_str();
   command.add_timing_flags(settings.iterations, settings.warmup, settings.check);
   flags.add_flag("--fixed", settings.fixed, "Use fixed sizes, with no read-back");
@@ -139,6 +146,12 @@ void complete(layer_settings& settings, const std::string& model, const job_sett
     refuse(
         "--own-rows is for the plain layer; with --parts, --shadow or --replicas the experts write an "
         "inbox.");
+  if (settings.path() != dispatch_path::planned && settings.has_optimizations())
+    refuse("--parts, --shadow and a layer with --replicas need --path planned.");
+  if (settings.path() == dispatch_path::tokens && settings.expert_width > 0)
+    refuse("--expert-width has no experts that take a row for each token; use --path direct.");
+  if (settings.path() == dispatch_path::tokens && settings.combine == "by-choice")
+    refuse("--path tokens sums on each rank, so it cannot have --combine by-choice.");
   for (const std::string& name : job.algorithms) {
     if (is_mpi_rival(name)) check_mpi_rival(name, settings, job);
   }
@@ -162,7 +175,7 @@ void print_table(const rank_context& context, const layer_settings& settings, co
   std::puts(text("# ", context.size(), " ranks on ", context.nodes().nodes(), " nodes, ",
                  context.settings().transport, ", ", context.settings().device, "; ", settings.experts,
                  " experts, top ", settings.top_k, ", width ", settings.hidden, ", ", settings.dtype, ", ",
-                 settings.tokens, " tokens per rank")
+                 settings.tokens, " tokens per rank, ", settings.path_name, " path")
                 .c_str());
   if (!settings.logits.empty()) {
     std::puts(text("# routed by the ", std::ssize(settings.recorded_ids) / settings.top_k, " tokens of ",
@@ -174,8 +187,9 @@ void print_table(const rank_context& context, const layer_settings& settings, co
   if (settings.expert_width > 0) std::printf(" %13s", "layer (us)");
   if (settings.has_optimizations()) std::printf(" %13s %9s", "plain (us)", "shadowed");
   std::puts("");
-  const double mean_rows = std::max(1.0, static_cast<double>(settings.tokens * settings.top_k));
   for (const layer_result& result : found.results) {
+    const std::vector<std::int64_t>& rows = result.sent.rank_rows;
+    const double mean_rows = std::max(1.0, std::accumulate(rows.begin(), rows.end(), 0.0)) / context.size();
     std::printf("%-10s %13.1f %13.1f %14lld %13.3f %6s", result.algorithm.c_str(), result.dispatch_us,
                 result.combine_us, static_cast<long long>(result.sent.dispatch.network_bytes),
                 static_cast<double>(std::ranges::max(result.sent.rank_rows)) / mean_rows,
@@ -200,6 +214,7 @@ json to_json(const layer_settings& settings) {
           {"tokens", settings.tokens},
           {"dtype", settings.dtype},
           {"combine", settings.combine},
+          {"path", settings.path_name},
           {"skew", settings.skew},
           {"logits", settings.logits.empty() ? json() : json(settings.logits)},
           {"recorded_tokens", std::ssize(settings.recorded_ids) / settings.top_k},

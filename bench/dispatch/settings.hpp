@@ -16,6 +16,7 @@ struct layer_settings {
   std::int64_t tokens = 128;
   std::string dtype = "bf16";
   std::string combine = "by-node";
+  std::string path_name = "planned";
   double skew = 0;
   std::string logits;                      // the file, if any
   std::vector<std::int32_t> recorded_ids;  // [the file's tokens, top_k]
@@ -36,6 +37,11 @@ struct layer_settings {
   double bytes_per_second = 0;
 
   bool fp8() const { return dtype == "fp8"; }
+  dispatch_path path() const {
+    if (path_name == "planned") return dispatch_path::planned;
+    if (path_name == "direct") return dispatch_path::direct;
+    return path_name == "tokens" ? dispatch_path::tokens : dispatch_path::shared;
+  }
   /// Whether the layer differs from the plain one, which is then timed beside it.
   bool has_optimizations() const { return expert_width > 0 && (parts > 1 || shadow || replicas > 0); }
 };

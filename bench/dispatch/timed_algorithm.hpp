@@ -31,7 +31,7 @@ class timed_algorithm {
         batch.work.traffic_per_choice(batch.wire_bytes(), settings_.hidden * std::int64_t{sizeof(T)});
     if (name == "copy") {
       plain = exchange_ = std::make_shared<library_exchange<T, executor>>(
-          batch, make_dispatcher<T>(batch.exec, batch.options()), plain_rows, true);
+          batch, make_dispatcher<T>(batch.exec, batch.options()), plain_rows, dispatch_path::planned, true);
       result_.sent.rank_rows.assign(context_.size(), plain_rows);
     } else if (name == "baseline") {
       result_.sent = per_choice;
@@ -93,18 +93,18 @@ class timed_algorithm {
   std::shared_ptr<token_exchange<T>> use_library(dispatcher_options options, const placement& where) {
     const auto predict = [&] {
       return dispatch_traffic<T>(options, batch_.work.ids_by_rank(),
-                                 {.placement = where, .fp8 = settings_.fp8()});
+                                 {.placement = where, .fp8 = settings_.fp8(), .path = settings_.path()});
     };
     options.max_inbox_rows = std::max<std::int64_t>(1, std::ranges::max(predict().rank_rows));
     auto moe = context_.template make_dispatcher<T>(batch_.exec, options);
     moe.set_placement(where);
-    result_.choice = moe.chosen_algorithm();
     result_.why_no_windows = moe.why_no_windows();
     result_.memory = workspace_bytes<T>(options, context_.nodes(), context_.rank());
     options.exchange.windows = moe.why_no_windows().empty();
     result_.sent = predict();
+    result_.choice = result_.sent.chosen_algorithm;
     return std::make_shared<library_exchange<T, executor>>(batch_, std::move(moe), options.max_inbox_rows,
-                                                           false);
+                                                           settings_.path(), false);
   }
 
   /// The flags have been checked for MPI and the host.
@@ -144,21 +144,50 @@ class timed_algorithm {
     zero_bytes(batch_.exec, exchange_->rows().data,
                exchange_->rows().rows * hidden * std::int64_t{sizeof(T)});
     timed(dispatch_);
-    const std::span<const std::int32_t> offsets = exchange_->offsets();
-    std::vector<T> rows =
-        settings_.fp8() ? dequantized(offsets.back())
-                        : download(batch_.exec, vector_view{exchange_->rows().data, offsets.back() * hidden});
-    for (std::size_t slot = 0; slot + 1 < offsets.size(); ++slot) {
-      const std::vector<float> signs = tabulate<float>(
-          1, hidden, [&](auto, auto column) { return workload::mark(exchange_->experts()[slot], column); });
-      for (std::int64_t row = offsets[slot]; row < offsets[slot + 1]; ++row) {
-        for (std::int64_t column = 0; column < hidden; ++column)
-          rows[row * hidden + column] = T(static_cast<float>(rows[row * hidden + column]) * signs[column]);
-      }
-    }
-    upload(batch_.exec, exchange_->outputs().data, rows);
+    const std::optional<token_choices> choices = exchange_->choices_of_rows();
+    upload(batch_.exec, exchange_->outputs().data, choices ? marked_tokens(*choices) : marked_rows());
     timed(combine_);
     return batch_.work.wrong_marked_tokens(download_floats(batch_.exec, batch_.y.view()));
+  }
+
+  std::vector<T> arrivals(std::int64_t rows) const {
+    if (settings_.fp8()) return dequantized(rows);
+    return download(batch_.exec, vector_view{exchange_->rows().data, rows * settings_.hidden});
+  }
+
+  /// [slot][column]
+  std::vector<float> marks() const {
+    const std::span<const std::int32_t> experts = exchange_->experts();
+    return tabulate<float>(std::ssize(experts), settings_.hidden,
+                           [&](auto slot, auto column) { return workload::mark(experts[slot], column); });
+  }
+
+  std::vector<T> marked_rows() {
+    const std::int64_t hidden = settings_.hidden;
+    const std::span<const std::int32_t> offsets = exchange_->offsets();
+    const std::vector<float> signs = marks();
+    std::vector<T> rows = arrivals(offsets.back());
+    for (std::int64_t slot = 0; slot + 1 < std::ssize(offsets); ++slot) {
+      for (std::int64_t i = offsets[slot] * hidden; i < offsets[slot + 1] * hidden; i += hidden) {
+        for (std::int64_t column = 0; column < hidden; ++column)
+          rows[i + column] = T(static_cast<float>(rows[i + column]) * signs[slot * hidden + column]);
+      }
+    }
+    return rows;
+  }
+
+  std::vector<T> marked_tokens(const token_choices& choices) {
+    const std::int64_t count = choices.slots.rows * settings_.top_k;
+    const auto slots = download(batch_.exec, vector_view{choices.slots.data, count});
+    const auto weights = download(batch_.exec, vector_view{choices.weights.data, count});
+    const std::vector<float> signs = marks();
+    const std::vector<T> rows = arrivals(choices.slots.rows);
+    return tabulate<T>(choices.slots.rows, settings_.hidden, [&](std::int64_t row, std::int64_t column) {
+      float factor = 0;
+      for (std::int64_t i = row * settings_.top_k; i < (row + 1) * settings_.top_k; ++i)
+        factor += slots[i] == no_expert ? 0 : weights[i] * signs[slots[i] * settings_.hidden + column];
+      return factor * static_cast<float>(rows[row * settings_.hidden + column]);
+    });
   }
 
   std::vector<T> dequantized(std::int64_t rows) const {

@@ -91,7 +91,7 @@ traffic direct_traffic(const topology& nodes, const Bytes& bytes) {
 workload::workload(rank_context& context, const layer_settings& settings)
     : settings_(settings),
       nodes_(context.nodes()),
-      rank_(context.rank()),
+      rank_(settings.path() == dispatch_path::shared ? 0 : context.rank()),
       ids_(context.gather(settings.logits.empty() ? draw_ids(settings, rank_)
                                                   : cycle_recorded_ids(settings, rank_))),
       loads_(count_loads(ids_, settings.experts)),

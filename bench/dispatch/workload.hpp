@@ -70,7 +70,7 @@ class workload {
 
   const layer_settings& settings_;
   const topology& nodes_;
-  int rank_;
+  int rank_;  // whose batch this rank has
   std::vector<std::int32_t> ids_;
   std::vector<double> loads_;
   placement base_;

@@ -10,7 +10,7 @@
 
 namespace hmoe::test {
 
-using path = detail::dispatch_path;
+using path = dispatch_path;
 inline constexpr std::array direct_paths{path::direct, path::tokens, path::shared};
 
 struct layer_case {

@@ -36,7 +36,7 @@ template <element T, hmoe::executor Executor>
 class dispatcher {
   using engine_type = detail::dispatch_engine<typename Executor::backend_type>;
   using operation = detail::row_operation;
-  using path = detail::dispatch_path;
+  using path = dispatch_path;
 
  public:
   /// Blocking. The transport must outlive every call on the dispatcher.

@@ -29,6 +29,14 @@ enum class weighting : std::uint8_t {
   expert,  ///< Nowhere: the expert applies `inbox::weights()` itself.
 };
 
+/// The ways of making a plan. docs/decoding.md says which to use when.
+enum class dispatch_path : std::uint8_t {
+  planned,  ///< `plan`, and then `dispatch`.
+  direct,   ///< `dispatch` with a routing.
+  tokens,   ///< `dispatch_tokens`.
+  shared,   ///< `dispatch_shared`.
+};
+
 /// The shape of a layer, and how a dispatcher moves it. All ranks must give the same values, except for
 /// `workspace`, `max_multiprocessors`, `zero_spare_rows` and the timeout.
 struct dispatcher_options {

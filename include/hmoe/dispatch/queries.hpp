@@ -27,6 +27,9 @@ struct traffic_options {
   std::optional<hmoe::placement> placement{};
   /// Whether dispatch sends FP8.
   bool fp8 = false;
+  /// The path. A direct one has no traffic of a plan, since its dispatch carries the ids and weights. A
+  /// shared one reads the first rank's ids.
+  dispatch_path path = dispatch_path::planned;
 };
 
 /// The exact traffic of one plan, dispatch and combine of `T` on `options.exchange.topology`, given each
@@ -36,7 +39,8 @@ template <element T>
 layer_traffic dispatch_traffic(const dispatcher_options& options,
                                std::span<const matrix_view<const std::int32_t>> ids_of_rank,
                                const traffic_options& query = {}) {
-  return detail::measure_traffic(options, detail::type_of<T>, ids_of_rank, query.placement, query.fp8);
+  return detail::measure_traffic(options, detail::type_of<T>, ids_of_rank, query.placement, query.fp8,
+                                 query.path);
 }
 
 }  // namespace hmoe

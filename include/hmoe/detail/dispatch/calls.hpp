@@ -12,6 +12,7 @@
 #include <hmoe/detail/values/any_view.hpp>
 #include <hmoe/detail/values/lease.hpp>
 #include <hmoe/dispatch/inbox.hpp>
+#include <hmoe/dispatch/options.hpp>
 #include <hmoe/dispatch/plan.hpp>
 
 namespace hmoe::detail {
@@ -19,9 +20,6 @@ namespace hmoe::detail {
 template <class Id>
 concept expert_id =
     std::signed_integral<Id> && (sizeof(Id) == sizeof(std::int32_t) || sizeof(Id) == sizeof(std::int64_t));
-
-/// The call that makes a plan: `plan`, or `dispatch`, `dispatch_tokens` or `dispatch_shared` with a routing.
-enum class dispatch_path : std::uint8_t { planned, direct, tokens, shared };
 
 struct plan_call {
   any_view ids;

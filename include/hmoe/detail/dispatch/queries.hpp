@@ -18,6 +18,7 @@ HMOE_DETAIL_INLINE memory_needs measure_memory(const dispatcher_options& options
 
 HMOE_DETAIL_INLINE layer_traffic measure_traffic(const dispatcher_options& options, element_type type,
                                                  std::span<const matrix_view<const std::int32_t>> ids_of_rank,
-                                                 const std::optional<placement>& table, bool fp8);
+                                                 const std::optional<placement>& table, bool fp8,
+                                                 dispatch_path path);
 
 }  // namespace hmoe::detail

@@ -6,6 +6,8 @@
 #include <optional>
 #include <span>
 
+#include <hmoe/detail/core/host_pointer.hpp>
+#include <hmoe/detail/dispatch/direct/simulation.hpp>
 #include <hmoe/detail/dispatch/queries.hpp>
 #include <hmoe/detail/dispatch/routing_simulation.hpp>
 #include <hmoe/detail/dispatch/workspace.hpp>
@@ -32,9 +34,22 @@ HMOE_DETAIL_INLINE memory_needs measure_memory(const dispatcher_options& options
   return needs;
 }
 
+inline void check_host_ids(const dispatcher_options& options, int source,
+                           matrix_view<const std::int32_t> ids) {
+  require(ids.columns == options.top_k && 0 <= ids.rows && ids.rows <= options.max_tokens, "rank ", source,
+          "'s ids have the shape [", ids.rows, ", ", ids.columns, "], but max_tokens is ", options.max_tokens,
+          " and top_k is ", options.top_k, ".");
+  require(ids.rows == 0 || is_host_pointer(ids.data), "rank ", source, "'s ids are not in host memory.");
+  for (std::int64_t token = 0; token < ids.rows; ++token) {
+    for (const std::int32_t id : std::span(ids.row(token), ids.columns))
+      require_in_range("an id", id, no_expert, options.experts - 1);
+  }
+}
+
 HMOE_DETAIL_INLINE layer_traffic measure_traffic(const dispatcher_options& options, element_type type,
                                                  std::span<const matrix_view<const std::int32_t>> ids_of_rank,
-                                                 const std::optional<placement>& table, bool fp8) {
+                                                 const std::optional<placement>& table, bool fp8,
+                                                 dispatch_path path) {
   const int ranks = options.exchange.topology.ranks();
   require(ranks > 0 && std::ssize(ids_of_rank) == ranks, "there are ids for ", ids_of_rank.size(),
           " ranks, but options.exchange.topology has ", ranks, ".");
@@ -42,8 +57,12 @@ HMOE_DETAIL_INLINE layer_traffic measure_traffic(const dispatcher_options& optio
   require(where.experts() == options.experts && where.ranks() == ranks, "the placement has ", where.experts(),
           " experts on ", where.ranks(), " ranks, but the options have ", options.experts, " on ", ranks,
           ".");
-  return routing_simulation(options, type, ids_of_rank, where)
-      .traffic_for(fp8 ? fp8_row{options.hidden}.bytes() : options.hidden * size_of(type));
+  check_options(options);
+  for (int source = 0; source < ranks; ++source) check_host_ids(options, source, ids_of_rank[source]);
+  const std::int64_t row_bytes = fp8 ? fp8_row{options.hidden}.bytes() : options.hidden * size_of(type);
+  if (path == dispatch_path::planned)
+    return routing_simulation(options, type, ids_of_rank, where).traffic_for(row_bytes);
+  return direct_simulation(options, type, path, where, row_bytes).traffic_for(ids_of_rank);
 }
 
 }  // namespace hmoe::detail

@@ -9,7 +9,6 @@
 #include <vector>
 
 #include <hmoe/detail/all_to_all/traffic_meter.hpp>
-#include <hmoe/detail/core/host_pointer.hpp>
 #include <hmoe/detail/dispatch/counting.hpp>
 #include <hmoe/dispatch/reports.hpp>
 
@@ -32,7 +31,7 @@ class routing_simulation {
         rank_rows_(nodes_.ranks()) {
     std::vector<std::int32_t> demand;
     for (int source = 0; source < nodes_.ranks(); ++source) {
-      const std::vector<std::int32_t> counts = count_experts(source, ids_of_rank[source]);
+      const std::vector<std::int32_t> counts = count_experts(ids_of_rank[source]);
       for (std::int32_t i = 0; i < map_.replicated_count; ++i) demand.push_back(counts[map_.replicated[i]]);
     }
     for (int source = 0; source < nodes_.ranks(); ++source)
@@ -67,15 +66,10 @@ class routing_simulation {
   }
 
  private:
-  std::vector<std::int32_t> count_experts(int source, ids_view ids) const {
-    require(ids.columns == options_.top_k && 0 <= ids.rows && ids.rows <= options_.max_tokens, "rank ",
-            source, "'s ids have the shape [", ids.rows, ", ", ids.columns, "], but max_tokens is ",
-            options_.max_tokens, " and top_k is ", options_.top_k, ".");
-    require(ids.rows == 0 || is_host_pointer(ids.data), "rank ", source, "'s ids are not in host memory.");
+  std::vector<std::int32_t> count_experts(ids_view ids) const {
     std::vector<std::int32_t> counts(options_.experts);
     for (std::int64_t token = 0; token < ids.rows; ++token) {
       for (const std::int32_t id : std::span(ids.row(token), ids.columns)) {
-        require_in_range("an id", id, no_expert, options_.experts - 1);
         if (id != no_expert) ++counts[id];
       }
     }

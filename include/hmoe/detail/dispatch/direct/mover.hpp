@@ -125,8 +125,7 @@ class direct_mover {
   void bring_back(Backend& on, const transfer& job, const any_rows& rows, const any_rows& output,
                   bool weighted) {
     const buffer_set& memory = buffer_set::of(plan_of(job));
-    const bool wide = !memory.most.by_choice && needs_wide_partial_sums(output.type);
-    const element_type staged = wide ? element_type::f32 : output.type;
+    const element_type staged = direct_result_type(memory.most.by_choice, output.type);
     const std::int64_t at_once =
         columns_at_once(output.width, memory.routes.back_row_bytes / size_of(staged));
     for (std::int64_t first = 0; first < output.width; first += at_once) {
@@ -142,7 +141,7 @@ class direct_mover {
                    .output = output.columns(first, width),
                    .addend = job.addend.columns(first, width),
                    .weighted = weighted,
-                   .wide_staging = wide,
+                   .wide_staging = staged != output.type,
                    .failure = {&memory.scratch().state->ranks_differ, output.bytes()}});
     }
     if (throws_verdict(on, job)) read_verdict(on, job, memory);

@@ -55,6 +55,11 @@ struct packet_layout {
   std::int64_t first_row() const { return packet_header_bytes + record_bytes; }
 };
 
+/// The type in which results come back. Any rank's partial sum may need more range than the total.
+constexpr element_type direct_result_type(bool by_choice, element_type type) {
+  return !by_choice && needs_wide_partial_sums(type) ? element_type::f32 : type;
+}
+
 /// What only the experts' rank can know of a step, and so comes back with the rows. Each rank is the lowest
 /// that has been heard of.
 struct returned_verdict {

@@ -29,9 +29,9 @@ class route_builder {
         rail_(shape.options.exchange.algorithm != algorithm::flat),
         lands_apart_(given.lands_apart),
         verdict_bytes_(aligned(std::ssize(neighbours_), packet_header_bytes)) {
-    const bool wide = !by_choice_ && needs_wide_partial_sums(given.type);
     made_.room = given.room;
-    made_.back_row_bytes = std::max(shape.inbox.row_bytes, wide ? 2 * shape.inbox.token_bytes : 0);
+    made_.back_row_bytes = std::max(
+        shape.inbox.row_bytes, shape.options.hidden * size_of(direct_result_type(by_choice_, given.type)));
     made_.windows = given.windows && neighbours_.size() > 1;
     made_.relays_send = !given.windows && cluster_shape(nodes).has_hierarchy();
     packet_bytes_ = aligned(given.room, packet_layout(shape.top_k(), shape.inbox.row_bytes).item_bytes);
