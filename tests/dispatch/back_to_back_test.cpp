@@ -3,11 +3,17 @@
 #include <thread>
 
 #include "dispatch/plain_case.hpp"
+#include "support/tapped_transport.hpp"
 
 namespace hmoe::test {
 namespace {
 
 using BackToBack = on_device;
+
+void fall_behind_at_times(std::minstd_rand& random) {
+  constexpr int one_in = 4;
+  if (random() % one_in == 0) std::this_thread::sleep_for(detail::shortest_sleep);
+}
 
 /// Everything that one step reads and writes, made in advance, since making it synchronises.
 struct prepared_step {
@@ -20,15 +26,16 @@ struct prepared_step {
         dx(exec, layer.tokens[rank], layer.options.hidden, unwritten) {}
 
   void run(dispatcher<float, executor>& moe, const scaling_experts& experts) const {
-    std::minstd_rand random(layer.draw(0, moe.rank(), 0, 0));
-    const auto maybe_fall_behind = [&] {
-      constexpr int one_in = 4;
-      if (random() % one_in == 0) std::this_thread::sleep_for(detail::shortest_sleep);
-    };
-    const plan made = moe.plan(inputs.chosen());
+    std::minstd_rand random(detail::mix(layer.seed, moe.rank()));
+    const auto maybe_fall_behind = [&] { fall_behind_at_times(random); };
     maybe_fall_behind();
-    inbox<float> rows =
-        layer.split ? moe.begin_dispatch(made, inputs.x.view()).wait() : moe.dispatch(made, inputs.x.view());
+    inbox<float> rows = dispatch_on(moe, layer, inputs.chosen(), inputs.x.view());
+    const plan made = rows.plan();
+    if (layer.seed % 2 == 0) {  // two calls in a row that go out
+      maybe_fall_behind();
+      rows = {};
+      rows = moe.dispatch(made, inputs.x.view());
+    }
     maybe_fall_behind();
     experts(made, rows.rows(), rows.rows());
     pending<executor> combining;
@@ -58,17 +65,23 @@ struct prepared_step {
 };
 
 TEST_F(BackToBack, EveryStepMatchesTheOracle) {
-  constexpr int steps = 6;
+  constexpr int steps = 8;
   for (std::uint64_t seed = 0; seed < (on_gpu ? 6 : 60); ++seed) {
     const layer_case first = plain_case(seed);
-    on_ranks(first.ranks(), [&](const executor& exec, thread_transport& world) {
+    on_ranks(first.ranks(), [&](const executor& exec, thread_transport& inner) {
       SCOPED_TRACE(first.describe());
+      // Ranks also fall behind inside their calls, at any message.
+      tapped_transport world(inner);
+      std::minstd_rand random(detail::mix(seed, world.rank()));
+      world.before_start = [&](const batch&) { fall_behind_at_times(random); };
+      world.on_test = [&](bool done) { return done && (fall_behind_at_times(random), true); };
       std::deque<prepared_step> all;
       for (int step = 0; step < steps; ++step) {
         layer_case layer = first;
         layer.seed = detail::mix(seed, step);  // another routing and other values
         std::rotate(layer.tokens.begin(), layer.tokens.begin() + step % layer.ranks(), layer.tokens.end());
-        all.emplace_back(exec, layer, world.rank());
+        constexpr std::array ways{path::planned, path::direct, path::direct, path::shared};
+        all.emplace_back(exec, layer.on(ways[detail::mix(step, seed) % ways.size()]), world.rank());
       }
       auto moe = make_dispatcher<float>(exec, world, first.options);
       const scaling_experts experts(exec, moe.local_experts());

@@ -75,10 +75,9 @@ class fixed_layer {
  public:
   static constexpr int tokens = 7, experts = 6, k = 2, hidden = 24;
 
-  fixed_layer(const executor& exec, thread_transport& world, bool split)
+  fixed_layer(const executor& exec, thread_transport& world, bool split, path way = path::planned)
       : exec_(exec),
-        rank_(world.rank()),
-        split_(split),
+        rank_(way == path::shared ? 0 : world.rank()),
         moe_(make_dispatcher<float>(exec, world,
                                     {.experts = experts,
                                      .top_k = k,
@@ -87,7 +86,10 @@ class fixed_layer {
                                      .sizing = sizing::fixed,
                                      .row_alignment = 4,
                                      .spare_slots = 1})),
-        scale_(exec, moe_.placement().experts_of(rank_)) {}
+        scale_(exec, moe_.local_experts()) {
+    layer_.split = split;
+    layer_.way = way;
+  }
 
   /// Two experts tie for the top, so each has a weight of a half.
   void load(int step) {
@@ -103,9 +105,8 @@ class fixed_layer {
     const routing choices{ids_.matrix(k), weights_.matrix(k), live_.data()};
     route(exec_, gates::top_k{}, logits_.matrix(experts), choices);
     plan_ = {};
-    plan_ = moe_.plan(choices);
-    const inbox<float> arrived = split_ ? moe_.begin_dispatch(plan_, x_.matrix(hidden)).wait()
-                                        : moe_.dispatch(plan_, x_.matrix(hidden));
+    const inbox<float> arrived = dispatch_on(moe_, layer_, choices, x_.matrix(hidden));
+    plan_ = arrived.plan();
     scale_(plan_, arrived.rows(), arrived.rows());
     moe_.combine(plan_, arrived.rows(), y_.matrix(hidden));
     const inbox<float> gradient =
@@ -152,8 +153,8 @@ class fixed_layer {
   }
 
   executor exec_;
-  int rank_;
-  bool split_;
+  int rank_;  // whose batch it has
+  layer_case layer_;
   int step_ = 0;
   dispatcher<float, executor> moe_;
   scaling_experts scale_;
@@ -178,9 +179,15 @@ TEST_F(FixedSizes, ALayerFollowsNewRoutingAndLiveCounts) {
 
 #if HMOE_TEST_CUDA
 TEST_F(FixedSizes, AWholeLayerIsCapturedOnceAndReplayed) {
-  for (const int ranks : {1, 2, 3}) {
-    on_ranks(ranks, [&](const executor& exec, thread_transport& world) {
-      fixed_layer layer(exec, world, ranks == 2);
+  for (const auto& job : {std::pair{1, path::planned},
+                          {2, path::planned},
+                          {3, path::planned},
+                          {1, path::direct},
+                          {2, path::direct},
+                          {3, path::direct},
+                          {2, path::shared}}) {
+    on_ranks(job.first, [&](const executor& exec, thread_transport& world) {
+      fixed_layer layer(exec, world, job.first == 2, job.second);
       layer.load(0);
       layer.step();
       layer.check();

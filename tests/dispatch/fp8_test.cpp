@@ -43,8 +43,9 @@ void check_fp8(const executor& exec, thread_transport& world, const layer_case& 
   std::vector<std::vector<float>> rows;
   quantized_rows own, expected;
   for (int token = 0; token < layer.tokens[rank]; ++token)
-    own.append(rows.emplace_back(wide_ranging_row<T>(rank, token, width)));
-  const auto origins = layer.inbox_of(moe.placement().experts_of(rank)).rows;
+    own.append(rows.emplace_back(wide_ranging_row<T>(rank % layer.sources(), token, width)));
+  const auto origins = layer.way == path::tokens ? layer.tokens_of(moe.local_experts())
+                                                 : layer.inbox_of(moe.local_experts()).rows;
   for (const layer_case::origin from : origins) {
     if (from.rank >= 0) expected.append(wide_ranging_row<T>(from.rank, from.token, width));
     if (from.rank >= 0) continue;
@@ -56,8 +57,7 @@ void check_fp8(const executor& exec, thread_transport& world, const layer_case& 
   const array<std::uint8_t> codes(exec, own.codes);
   const array<float> scales(exec, own.scales);
 
-  const plan made = moe.plan(inputs.chosen());
-  const auto expect_inbox = [&](const inbox<float8_e4m3>& arrived) {
+  const auto expect_inbox = [&](const auto& arrived) {
     moe.synchronize();
     const matrix_view<float8_e4m3> got = arrived.rows();
     EXPECT_EQ(download(exec, matrix_view{reinterpret_cast<std::uint8_t*>(got.data), std::ssize(origins),
@@ -65,19 +65,36 @@ void check_fp8(const executor& exec, thread_transport& world, const layer_case& 
               expected.codes);
     EXPECT_EQ(download(exec, arrived.scales().slice(0, std::ssize(origins))), expected.scales);
   };
-  const inbox<float8_e4m3> first =
-      layer.split ? moe.begin_dispatch_fp8(made, x.view()).wait() : moe.dispatch_fp8(made, x.view());
-  expect_inbox(first);
-  expect_inbox(moe.dispatch_fp8(made,
-                                {reinterpret_cast<float8_e4m3*>(codes.data()), layer.tokens[rank], width},
-                                scales.matrix(fp8_scales(width))));
+  const matrix_view<float8_e4m3> given{reinterpret_cast<float8_e4m3*>(codes.data()), layer.tokens[rank],
+                                       width};
+  const matrix_view<float> given_scales = scales.matrix(fp8_scales(width));
+  const routing chosen = inputs.chosen();
+  if (layer.way == path::tokens) {
+    expect_inbox(layer.split ? moe.begin_dispatch_tokens_fp8(chosen, x.view()).wait()
+                             : moe.dispatch_tokens_fp8(chosen, x.view()));
+    expect_inbox(moe.dispatch_tokens_fp8(chosen, given, given_scales));
+  } else if (layer.way == path::shared) {
+    expect_inbox(layer.split ? moe.begin_dispatch_shared_fp8(chosen, x.view()).wait()
+                             : moe.dispatch_shared_fp8(chosen, x.view()));
+    expect_inbox(moe.dispatch_shared_fp8(chosen, given, given_scales));
+  } else if (layer.way == path::direct) {
+    expect_inbox(layer.split ? moe.begin_dispatch_fp8(chosen, x.view()).wait()
+                             : moe.dispatch_fp8(chosen, x.view()));
+    expect_inbox(moe.dispatch_fp8(chosen, given, given_scales));
+  } else {
+    const plan made = moe.plan(chosen);
+    expect_inbox(layer.split ? moe.begin_dispatch_fp8(made, x.view()).wait()
+                             : moe.dispatch_fp8(made, x.view()));
+    expect_inbox(moe.dispatch_fp8(made, given, given_scales));
+  }
 }
 
 TEST_F(Fp8, RowsOfAnyWidthArriveWithTheDefinitionsBits) {
   std::uint64_t seed = 0;
   for (const int width : {1, 15, 127, 128, 129, 256, 520, 1000, 1024, on_gpu ? 1032 : 8400}) {
     for (int repeat = 0; repeat < (on_gpu ? 1 : 4); ++repeat) {
-      layer_case layer = random_layer(++seed);
+      ++seed;
+      layer_case layer = random_layer(seed).on(static_cast<path>(seed % 4));
       layer.options.hidden = width;
       layer.options.weighting = weighting::output;
       SCOPED_TRACE(layer.describe());

@@ -43,8 +43,8 @@ std::vector<std::int32_t> run_with_replicas(const executor& exec, thread_transpo
   const layer_inputs<float> inputs(exec, layer, rank);
   const scaling_experts scale(exec, where.experts_of(rank));
   const strided<float> y(exec, tokens, hidden, unwritten), dx(exec, tokens, hidden, unwritten);
-  const plan made = moe.plan(inputs.chosen());
-  const inbox<float> arrived = moe.dispatch(made, inputs.x.view());
+  const inbox<float> arrived = dispatch_on(moe, layer, inputs.chosen(), inputs.x.view());
+  const plan& made = arrived.plan();
   scale(made, arrived.rows(), arrived.rows());
   moe.combine(made, arrived.rows(), y.view());
   const inbox<float> gradient = moe.combine_backward(made, inputs.x.view());
@@ -56,6 +56,17 @@ std::vector<std::int32_t> run_with_replicas(const executor& exec, thread_transpo
   EXPECT_EQ(y.read(), expected);
   EXPECT_EQ(dx.read(), expected);
   return download(exec, made.counts());
+}
+
+TEST_F(Placement, ReplicasGiveTheSameOutputsOnTheDirectPaths) {
+  for (int seed = 0; seed < (on_gpu ? 4 : 60) && !HasFailure(); ++seed) {
+    const layer_case layer = with_room(plain_case(seed), 6).on(seed % 2 == 0 ? path::direct : path::shared);
+    SCOPED_TRACE(layer.describe());
+    const placement where = random_placement(seed, layer.options.experts, layer.ranks(), 1 + seed % 6);
+    on_ranks(layer.ranks(), [&](const executor& exec, thread_transport& world) {
+      run_with_replicas(exec, world, layer, where);
+    });
+  }
 }
 
 TEST_F(Placement, ReplicasGiveTheSameOutputsAndShareRowsEqually) {

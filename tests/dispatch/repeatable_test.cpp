@@ -9,6 +9,7 @@ using Repeatable = on_device;
 struct noisy_batch {
   static constexpr int experts = 11, k = 4;
   int tokens, hidden;
+  path way = path::planned;
 
   static int id(int token, int choice) {
     return static_cast<int>(detail::mix(token, choice) % (experts + 1)) - 1;
@@ -26,11 +27,12 @@ struct noisy_batch {
   }
   std::vector<float> expected() const { return tabulate<float>(tokens, hidden, by_choice); }
 
-  /// This rank's consecutive share of the output.
+  /// This rank's consecutive share of the output, or on the shared path all of it.
   std::vector<float> run(const executor& exec, thread_transport& world, summation order,
                          const exchange_options& exchange) const {
-    const int first = static_cast<int>(detail::run_start(tokens, world.size(), world.rank()));
-    const std::int64_t count = detail::run_start(tokens, world.size(), world.rank() + 1) - first;
+    const int parts = way == path::shared ? 1 : world.size();
+    const int first = static_cast<int>(detail::run_start(tokens, parts, world.rank() % parts));
+    const std::int64_t count = detail::run_start(tokens, parts, world.rank() % parts + 1) - first;
     auto moe = make_dispatcher<bfloat16>(exec, world,
                                          {.experts = experts,
                                           .top_k = k,
@@ -43,8 +45,11 @@ struct noisy_batch {
     const strided<bfloat16> input(exec, count, hidden, [&](int t, int c) { return x(first + t, c); });
     const strided<bfloat16> output(exec, count, hidden, unwritten);
     const scaling_experts scale(exec, moe.placement().experts_of(world.rank()));
-    const plan made = moe.plan(routing{ids.view(), weights.view()});
-    const inbox<bfloat16> arrived = moe.dispatch(made, input.view());
+    layer_case layer;
+    layer.way = way;
+    const inbox<bfloat16> arrived =
+        dispatch_on(moe, layer, routing{ids.view(), weights.view()}, input.view());
+    const plan& made = arrived.plan();
     scale(made, arrived.rows(), arrived.rows());
     moe.combine(made, arrived.rows(), output.view());
     moe.synchronize();
@@ -54,11 +59,17 @@ struct noisy_batch {
   template <class MakeExecutor>
   std::vector<float> run_all(summation order, const exchange_options& exchange,
                              const MakeExecutor& make) const {
-    std::vector<float> all(std::int64_t{tokens} * hidden);
+    std::vector<std::vector<float>> shares(exchange.topology.ranks());
     run_thread_ranks(exchange.topology.ranks(), [&](thread_transport& world) {
-      std::ranges::copy(run(make(world.rank()), world, order, exchange),
-                        all.begin() + detail::run_start(tokens, world.size(), world.rank()) * hidden);
+      shares[world.rank()] = run(make(world.rank()), world, order, exchange);
     });
+    std::vector<float> all;
+    for (const std::vector<float>& share : shares) {
+      if (way == path::shared && !all.empty())
+        EXPECT_EQ(share, all);
+      else
+        all.insert(all.end(), share.begin(), share.end());
+    }
     return all;
   }
 };
@@ -85,6 +96,27 @@ TEST_F(Repeatable, ByNodeRepeatsItsBitsAndStaysWithinRounding) {
   const std::vector<float> expected = batch.expected();
   // Sums are below 16, and are rounded to bfloat16 twice.
   for (std::size_t i = 0; i < first.size(); ++i) ASSERT_NEAR(first[i], expected[i], 16 * 0x1p-8);
+}
+
+TEST_F(Repeatable, TheDirectPathsKeepBothPromises) {
+  for (const path way : {path::direct, path::shared}) {
+    const noisy_batch batch{.tokens = 19, .hidden = 45, .way = way};
+    const std::vector<float> expected = batch.expected();
+    for (const topology& nodes : on_gpu ? std::vector{topology::from_sizes({2, 1})} : sample_layouts()) {
+      for (const algorithm scheme : {algorithm::flat, algorithm::rail}) {
+        const auto run = [&](summation order, bool windows) {
+          return batch.run_all(order, {.algorithm = scheme, .topology = nodes, .windows = windows},
+                               make_executor);
+        };
+        EXPECT_EQ(run(summation::by_choice, true), expected);
+        EXPECT_EQ(run(summation::by_choice, false), expected);
+        const std::vector<float> summed = run(summation::by_node, true);
+        EXPECT_EQ(run(summation::by_node, false), summed);
+        // Sums are below 16, and are rounded to bfloat16 three times.
+        for (std::size_t i = 0; i < summed.size(); ++i) ASSERT_NEAR(summed[i], expected[i], 24 * 0x1p-8);
+      }
+    }
+  }
 }
 
 #if !HMOE_TEST_CUDA

@@ -11,8 +11,16 @@ constexpr int stage_ranks = 4;
 /// Every kind of collective call, on one rank's buffers, which outlive the objects.
 class every_call {
  public:
-  static constexpr std::array names{"construction",     "plan",         "dispatch",   "combine",
-                                    "combine_backward", "move_experts", "all_to_all", "all_to_all_v"};
+  static constexpr std::array names{"construction",
+                                    "plan",
+                                    "dispatch",
+                                    "combine",
+                                    "combine_backward",
+                                    "move_experts",
+                                    "all_to_all",
+                                    "all_to_all_v",
+                                    "dispatch with a routing",
+                                    "combine"};
 
   every_call(const executor& exec, const layer_case& layer, int rank)
       : exec_(exec),
@@ -59,6 +67,11 @@ class every_call {
     comm.all_to_all_v(from_.view(), ones, to_.view(), counts);
     comm.synchronize();
     expect_each_ranks_number();
+    next();
+    const inbox<float> direct = moe.dispatch(trip_.inputs.chosen(), trip_.inputs.x.view());
+    next();
+    moe.combine(direct.plan(), direct.rows(), trip_.output.view());
+    trip_.expect_output(moe);
     next();
     comm.barrier();
   }

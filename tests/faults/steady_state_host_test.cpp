@@ -43,15 +43,17 @@ namespace {
 
 std::int64_t open_files() { return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {}); }
 
-/// Forward and backward. Some steps use split calls, and in some a rank is slow.
+/// Forward and backward. Some steps are direct, some use split calls, and in some a rank is slow.
 void train_step(float_dispatcher& moe, const round_trip& trip, int step) {
   constexpr int now_and_then = 101;
   if (step % now_and_then == now_and_then - 1 && moe.rank() == 0)
     std::this_thread::sleep_for(20 * detail::shortest_sleep);
   const matrix_view<float> x = trip.inputs.x.view();
-  const plan made = moe.plan(trip.inputs.chosen());
-  const inbox<float> arrived =
-      step % now_and_then == 0 ? moe.begin_dispatch(made, x).wait() : moe.dispatch(made, x);
+  layer_case layer;
+  layer.split = step % now_and_then < 2;
+  layer.way = step % 3 == 1 ? path::direct : path::planned;
+  const inbox<float> arrived = dispatch_on(moe, layer, trip.inputs.chosen(), x);
+  const plan& made = arrived.plan();
   moe.dispatch_backward(made, moe.combine_backward(made, x).rows(), trip.output.view());
   moe.combine(made, arrived.rows(), trip.output.view());
 }
@@ -67,7 +69,7 @@ void check_steady(const exchange_options& exchange, int steps) {
     std::vector<round_trip> trips;
     for (layer.seed = 0; layer.seed < routings; ++layer.seed) trips.emplace_back(exec, layer, world.rank());
     auto moe = make_dispatcher<float>(exec, world, layer.options);
-    for (int step = 0; step < routings; ++step) train_step(moe, trips[step], step);
+    for (int step = 0; step < 3 * routings; ++step) train_step(moe, trips[step % routings], step);
     read_count.arrive_and_wait();
     for (int step = 0; step < steps; ++step) train_step(moe, trips[step % routings], step);
     read_count.arrive_and_wait();

@@ -22,7 +22,7 @@ void check_float_layer(mpi_transport& world, const layer_case& layer) {
   const exchange_options& exchange = layer.options.exchange;
   EXPECT_EQ(moe.why_no_windows().empty(), exchange.windows && moe.topology().nodes() < world.size())
       << moe.why_no_windows();
-  layer_check<float>(exec, moe, layer).run();
+  check_on_its_path(exec, moe, layer);
 }
 
 /// The lines of this process's memory map that are hmoe's shared memory, whose files have a number for a
@@ -68,6 +68,12 @@ TEST_F(Large, AMessagePastWhatAnMpiCountHolds) {
 TEST(Mpi, RandomLayersMatchTheOracle) {
   mpi_transport world(MPI_COMM_WORLD);
   for (int seed = 0; seed < 40; ++seed) check_float_layer(world, random_layer(seed, world.size()));
+}
+
+TEST(Mpi, TheDirectPathsMatchTheOracle) {
+  mpi_transport world(MPI_COMM_WORLD);
+  for (int seed = 0; seed < 36; ++seed)
+    check_float_layer(world, random_layer(seed, world.size()).on(direct_paths[seed % direct_paths.size()]));
 }
 
 TEST(Mpi, UsersOfOneTransportShareOneOrder) {

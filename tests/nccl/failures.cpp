@@ -70,6 +70,25 @@ TEST_F(NcclFailure, ARankThatSkipsAReplayIsNamed) {
   EXPECT_TRUE(detail::poll_for(detail::default_timeout, [&] { return backend_of(exec).idle(); }));
 }
 
+TEST_F(NcclFailure, ADirectReplayWithoutARankLeavesNaN) {
+  const layer_case layer = across_nodes(algorithm::rail, sizing::fixed).on(path::direct);
+  const round_trip trip(exec, layer, rank);
+  {
+    nccl_over_mpi_transport world(MPI_COMM_WORLD);
+    auto moe = make_dispatcher<float>(exec, world, layer.options);
+    const captured_layer graph(exec, moe, trip);
+    graph.replay();
+    trip.expect_output(moe);
+    expect_blame("waited 4 s for rank 2 (node 1)", [&] {
+      graph.replay();
+      moe.synchronize();
+    });
+  }
+  EXPECT_TRUE(detail::poll_for(detail::default_timeout, [&] { return backend_of(exec).idle(); }));
+  for (const float value : rank == lost ? std::vector<float>() : trip.output.read())
+    ASSERT_TRUE(std::isnan(value));
+}
+
 TEST_F(NcclFailure, AStuckKernelEndsWithoutTheHostWaitingAndLeavesNaN) {
   nccl_over_mpi_transport world(MPI_COMM_WORLD);
   const array<float> from(exec, ranks), to(exec, ranks);

@@ -15,10 +15,10 @@ class Nccl : public on_four_gpus {
   template <class Transport>
   void check_random_layers(Transport& world, int first_seed, int count) {
     for (int seed = first_seed; seed < first_seed + count; ++seed) {
-      const layer_case layer = random_layer(seed, ranks);
+      const layer_case layer = random_layer(seed, ranks).on(static_cast<path>(seed % 4));
       SCOPED_TRACE(layer.describe());
       auto moe = make_dispatcher<float>(exec, world, layer.options);
-      layer_check<float>(exec, moe, layer).run();
+      check_on_its_path(exec, moe, layer);
     }
   }
 };
@@ -65,12 +65,12 @@ TEST_F(Nccl, UsersOfOneTransportShareOneOrder) {
 
 TEST_F(Nccl, RandomLayersMatchTheOracle) {
   nccl_over_mpi_transport world(MPI_COMM_WORLD);
-  check_random_layers(world, 0, 10);
+  check_random_layers(world, 0, 20);
 }
 
 TEST_F(Nccl, PlainMpiCarriesDeviceRowsButNoGraph) {
   mpi_transport world(MPI_COMM_WORLD);
-  check_random_layers(world, 100, 6);
+  check_random_layers(world, 100, 8);
   layer_case layer = small_layer({.topology = two_by_two()}, ranks);
   layer.options.sizing = sizing::fixed;
   auto moe = make_dispatcher<float>(exec, world, layer.options);
@@ -119,10 +119,50 @@ TEST_F(Nccl, AWindowThatOutlivedItsOwnerIsFreedLater) {
   EXPECT_LT(before - free_bytes(), window_bytes);
 }
 
+/// Counts the batches on a stream, each of which is one NCCL group.
+struct group_counter : nccl_over_mpi_transport {
+  using nccl_over_mpi_transport::nccl_over_mpi_transport;
+
+  void enqueue(const batch& messages, void* stream) {
+    ++groups;
+    nccl_transport::enqueue(messages, stream);
+  }
+
+  int groups = 0;
+};
+
+TEST_F(Nccl, ADirectStepAcrossNodesIsTwoGroupsAndAFewLaunches) {
+  if (!peer_access()) GTEST_SKIP() << "needs windows";
+  group_counter world(MPI_COMM_WORLD);
+  for (const sizing sizes : {sizing::fixed, sizing::exact}) {
+    layer_case layer = small_layer({}, ranks).on(path::direct);
+    layer.tokens.assign(ranks, 128);
+    layer.options = {.experts = 256,
+                     .top_k = 8,
+                     .hidden = 8,
+                     .max_tokens = 128,
+                     .sizing = sizes,
+                     .exchange = {.topology = two_by_two()}};
+    auto moe = make_dispatcher<float>(exec, world, layer.options);
+    const round_trip trip(exec, layer, rank);
+    trip.check(moe);
+    const std::int64_t before = backend_of(exec).launches();
+    world.groups = 0;
+    trip.check(moe);
+    EXPECT_LE(backend_of(exec).launches() - before, 9);
+    EXPECT_EQ(world.groups, sizes == sizing::fixed ? 2 : 3);
+  }
+}
+
 TEST_F(Nccl, ALayerAcrossNodesReplaysInAGraphWithNewRoutings) {
   nccl_over_mpi_transport world(MPI_COMM_WORLD);
-  for (const algorithm scheme : {algorithm::flat, algorithm::leader, algorithm::rail}) {
-    layer_case layer = small_layer({.algorithm = scheme, .topology = two_by_two()}, ranks);
+  for (const auto& [scheme, way] : {std::pair{algorithm::flat, path::planned},
+                                    {algorithm::leader, path::planned},
+                                    {algorithm::rail, path::planned},
+                                    {algorithm::flat, path::direct},
+                                    {algorithm::rail, path::direct},
+                                    {algorithm::rail, path::shared}}) {
+    layer_case layer = small_layer({.algorithm = scheme, .topology = two_by_two()}, ranks).on(way);
     layer.options.sizing = sizing::fixed;
     SCOPED_TRACE(layer.describe());
     auto moe = make_dispatcher<float>(exec, world, layer.options);

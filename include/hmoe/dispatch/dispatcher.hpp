@@ -145,9 +145,10 @@ class dispatcher {
         .template arrivals<float8_e4m3>();
   }
 
-  /// As `refuse_plan`, where the other ranks call the `dispatch` that takes a routing.
-  void refuse_dispatch(const std::string& cause) {
-    engine()->refuse_dispatch(cause, {operation::dispatch, matrix_view<const T>{}});
+  /// As `refuse_plan`, where the other ranks make the unquantised call of the path `which`: `direct` or
+  /// `tokens`.
+  void refuse_dispatch(const std::string& cause, dispatch_path which = dispatch_path::direct) {
+    engine()->refuse_dispatch(which, cause, {operation::dispatch, matrix_view<const T>{}});
   }
 
   /// As the `dispatch` that takes a routing, but gives a row for each token, with its choices beside it. The

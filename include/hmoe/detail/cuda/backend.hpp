@@ -120,8 +120,11 @@ class cuda_backend {
     check_cuda(cudaLaunchKernel(kernel_entry<Kernel>, dim3(static_cast<unsigned>(shape.blocks)),
                                 dim3(shape.threads), pointers, shape.shared_bytes, stream_),
                "to launch a kernel");
+    launches_.fetch_add(1, std::memory_order_relaxed);
     mark_own_stream();
   }
+  /// So far. Small steps are judged by it.
+  std::int64_t launches() const { return launches_; }
 
   /// Blocks for a grid-stride loop over `items`: no more than a few waves of the GPU.
   std::int64_t blocks_for(std::int64_t items, std::int64_t items_per_block) const {
@@ -174,6 +177,7 @@ class cuda_backend {
   std::atomic<cudaStream_t> stream_;
   std::pmr::memory_resource* memory_;
   mutable per_thread<caller> callers_;
+  mutable std::atomic<std::int64_t> launches_ = 0;
   int device_ = 0;
   int multiprocessors_ = 0;
   int block_cap_ = 0;

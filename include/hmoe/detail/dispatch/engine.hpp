@@ -38,7 +38,7 @@ class dispatch_engine {
   call_result begin(const hmoe::plan& made, const row_call& asked);
   /// Checks a dispatch that makes its own plan, and runs it, or with `split` begins it.
   call_result dispatch(dispatch_path path, const plan_call& routed, const row_call& asked, bool split);
-  void refuse_dispatch(const std::string& cause, const row_call& asked);
+  void refuse_dispatch(dispatch_path path, const std::string& cause, const row_call& asked);
   void wait(call_result& begun);
   call_result lease(const hmoe::plan& made, std::int64_t width, std::int64_t element_bytes);
 

@@ -80,9 +80,11 @@ call_result dispatch_engine<Backend>::dispatch(dispatch_path path, const plan_ca
 }
 
 template <class Backend>
-void dispatch_engine<Backend>::refuse_dispatch(const std::string& cause, const row_call& asked) {
+void dispatch_engine<Backend>::refuse_dispatch(dispatch_path path, const std::string& cause,
+                                               const row_call& asked) {
+  if (path == dispatch_path::planned) return refuse_plan(cause);
   const auto refuse = [&]() -> plan_input { throw error(errc::invalid_argument, cause); };
-  run_call(call_builder<Backend>(*state_, dispatch_path::direct, refuse, asked), false);
+  run_call(call_builder<Backend>(*state_, path, refuse, asked), false);
 }
 
 template <class Backend>

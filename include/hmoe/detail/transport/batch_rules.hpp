@@ -66,6 +66,15 @@ class batch_rules {
       check("with any_thread, another thread may move a batch",
             [&] { return std::async(std::launch::async, [&] { return with_all({small_bytes}); }).get(); });
     }
+    if (world_.features().short_receives) {
+      check("with short_receives, a message may be shorter than its receive", [&] {
+        // Less than a piece, whole pieces, and a little more.
+        const items list = to_all({1, small_bytes, 2 * small_bytes, 2 * small_bytes + 1, 3});
+        marked_batch messages(&memory_, rank_, list, list);
+        finish(messages.with_open_sizes(tag_, small_bytes), [] {});
+        return messages.inspect();
+      });
+    }
     check("a notice reaches every other rank once, intact", [&] { return pass_notices(); });
   }
 
@@ -171,15 +180,16 @@ class batch_rules {
   }
 
   /// Each size in turn, to and from every peer, so that a peer's messages are not adjacent.
-  std::string with_all(const std::vector<std::int64_t>& sizes) {
+  items to_all(const std::vector<std::int64_t>& sizes) const {
     items list;
     for (std::size_t i = 0; i < sizes.size(); ++i) {
       for (int peer = 0; peer < size_; ++peer) {
         if (peer != rank_) list.push_back({peer, sizes[i], i});
       }
     }
-    return move(list, list);
+    return list;
   }
+  std::string with_all(const std::vector<std::int64_t>& sizes) { return move(to_all(sizes), to_all(sizes)); }
 
   marked_batch one_way(std::int64_t bytes, std::uint64_t label) {
     const items list(partner() < size_ ? 1 : 0, {partner(), bytes, label});
@@ -195,9 +205,10 @@ class batch_rules {
   std::string describe_itself() {
     const transport_features mine = world_.features();
     bool same = true;
-    for (const bool feature : {mine.matches_tags, mine.device_memory, world_.can_enqueue()})
+    for (const bool feature :
+         {mine.matches_tags, mine.device_memory, mine.short_receives, world_.can_enqueue()})
       same = all_share(feature ? 1 : 0) && same;
-    if (!same) return "matches_tags, device_memory or enqueue differs from a peer's.";
+    if (!same) return "matches_tags, device_memory, short_receives or enqueue differs from a peer's.";
     if (mine.network_message_bytes < 0) return "network_message_bytes is negative.";
     const std::string name = world_.node_name();
     return name == world_.node_name() ? "" : "node_name changed.";

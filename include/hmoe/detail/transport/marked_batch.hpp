@@ -46,6 +46,11 @@ class marked_batch {
   }
 
   batch tagged(std::uint64_t tag) const { return {sends_, receives_, tag}; }
+  /// As above, with receives that are longer than their messages. Only the guard after each may be used.
+  batch with_open_sizes(std::uint64_t tag, std::int64_t piece_bytes) {
+    for (incoming_message& message : receives_) ++message.bytes;
+    return {sends_, receives_, tag, true, piece_bytes};
+  }
   std::vector<std::byte> snapshot() const { return {block_.data(), block_.data() + block_.bytes()}; }
 
   /// Once the batch is done. Reuses the sent memory, and says what is wrong with the rest, if anything.
