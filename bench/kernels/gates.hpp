@@ -31,6 +31,7 @@ std::vector<gate_case<Executor>> gate_cases(const suite_settings& settings) {
     add("top_k", shape, gates::top_k{});
     add("qwen3_moe", shape, gates::qwen3_moe);
     add("deepseek_v3", shape, gates::deepseek_v3);
+    add("deepseek_v4", shape, gates::deepseek_v4);
     add("k_top_1", shape, gates::k_top_1{});
     add("sam", shape, gates::sam{.groups = 8});
     add("hash", shape, gates::hash{});
@@ -38,6 +39,7 @@ std::vector<gate_case<Executor>> gate_cases(const suite_settings& settings) {
     add("dense_to_sparse", shape, gates::dense_to_sparse{});
     add("noisy_top_k", shape, gates::noisy_top_k{});
     add("gshard", {tokens, shape.experts, 2}, gates::gshard{});
+    add("sparsemixer", {tokens, shape.experts, 2}, gates::sparsemixer{});
     add("switch_top_1", {tokens, shape.experts, 1}, gates::switch_top_1{.jitter = 0.1F});
   }
 

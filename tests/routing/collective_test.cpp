@@ -103,6 +103,19 @@ TEST_F(Collective, LossesAndTheirGradientsAreThoseOfTheWholeBatch) {
   check([](const staged& batch) { return losses::importance_and_load{{.noise_logits = batch.logits}}; });
 }
 
+TEST_F(Collective, RoutedAndRunningCountsAreThoseOfTheWholeBatch) {
+  expect_as_one_rank(sample::random(60, 12, 2), [](auto& scope, const staged& batch) {
+    const array<std::int64_t> counts(batch.exec, 13);
+    batch.run(gates::top_k{.groups = 3});
+    compute_loss(scope, losses::balance{.running_counts = counts.view()}, batch.logits, batch.choices,
+                 batch.scalar.data(), batch.options);
+    const losses::balance second{.routed_ids = batch.choices.ids, .earlier_counts = counts.view()};
+    compute_loss(scope, second, batch.logits, batch.choices, batch.scalar.data(), batch.options);
+    loss_backward(scope, second, batch.logits, batch.choices, 2, batch.logits_gradient(), batch.options);
+    EXPECT_EQ(counts.read().back(), 51);
+  });
+}
+
 TEST_F(Collective, BalancedAndExpertChoiceSeeTheWholeBatch) {
   sample data = sample::random(60, 7, 1);
   for (float& logit : data.logits) logit = std::round(2 * logit);  // so that several assignments are best

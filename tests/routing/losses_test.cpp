@@ -33,7 +33,8 @@ void check_balance(const sample& data) {
   const auto tokens = static_cast<double>(data.real_tokens());
   for (const balance_formula formula :
        {balance_formula::all_choices, balance_formula::all_choices_times_k, balance_formula::first_choice}) {
-    for (const score_function score : {score_function::softmax, score_function::sigmoid}) {
+    for (const score_function score :
+         {score_function::softmax, score_function::sigmoid, score_function::sqrt_softplus}) {
       check_loss(staged(data), data, losses::balance{formula, score}, [&](const reals& logits) {
         reals mean(10);
         reals picks(10);
@@ -56,6 +57,75 @@ TEST_F(Losses, BalanceHoldsWhereSigmoidsUnderflow) {
   const std::vector<float> shifts{-18, -87, -100, 0, -400};
   for (int i = 0; i < 50; ++i) data.logits[i] += shifts[i / 10];
   check_balance(data);
+}
+
+/// Each expert's picks among the real tokens' first `picks` ids, and then the number of those tokens.
+std::vector<std::int64_t> counts_of(const sample& data, const indices& ids, std::int64_t picks) {
+  std::vector<std::int64_t> counts(data.experts + 1);
+  for (std::int64_t i = 0; i < std::ssize(ids); ++i) {
+    if (data.mask[i / data.k] != 0 && i % data.k < picks && ids[i] >= 0 && ids[i] < data.experts)
+      ++counts[ids[i]];
+  }
+  counts.back() = data.real_tokens();
+  return counts;
+}
+
+batch_loss balance_of(const sample& data, const std::vector<std::int64_t>& counts, std::int64_t picks) {
+  return [=](const reals& logits) {
+    double sum = 0;
+    for_real_tokens(data, logits, [&](std::int64_t, const reals& z) {
+      const reals p = oracle::softmax(z);
+      sum += std::inner_product(p.begin(), p.end(), counts.begin(), 0.0);
+    });
+    return sum * static_cast<double>(data.experts) /
+           static_cast<double>(data.real_tokens() * counts.back() * picks);
+  };
+}
+
+TEST_F(Losses, BalanceCountsTheRoutedIds) {
+  const sample data = sample::random(12, 10, 3);
+  indices ids;
+  for (int i = 0; i < 36; ++i) ids.push_back(i * i % 13 - 1);  // from -1 to past the last expert
+  for (const auto& [formula, picks] :
+       {std::pair{balance_formula::all_choices, 3}, {balance_formula::first_choice, 1}}) {
+    const staged batch(data);
+    const array<std::int32_t> routed(batch.exec, ids);
+    check_loss(batch, data, losses::balance{.formula = formula, .routed_ids = routed.matrix(3)},
+               balance_of(data, counts_of(data, ids, picks), picks));
+  }
+}
+
+TEST_F(Losses, BalanceRunsItsCountsOverMicroBatches) {
+  std::vector<std::int64_t> expected(11);
+  for (const unsigned step : {1, 2, 3}) {
+    const sample data = sample::random(5 * std::int64_t{step}, 10, 3, step);
+    const staged batch(data);
+    const array<std::int64_t> earlier(batch.exec, expected);
+    const array<std::int64_t> running(batch.exec, 11);
+    const indices ids = expected_choices(data, widened(data.logits), [](std::int64_t, const reals& z) {
+                          return oracle::softmax_of_top(z, 3);
+                        }).ids;
+    std::ranges::transform(expected, counts_of(data, ids, 3), expected.begin(), std::plus{});
+    losses::balance loss{.running_counts = running.view()};
+    if (step > 1) loss.earlier_counts = earlier.view();
+    check_loss(batch, data, loss, balance_of(data, expected, 3));
+    EXPECT_EQ(running.read(), expected);
+  }
+}
+
+TEST_F(Losses, BalanceRefusesBadCountsAndCarriesAFailureOn) {
+  const staged batch(sample::random(4, 2, 1));
+  const array<std::int64_t> failed(batch.exec, std::vector<std::int64_t>(3, -1));
+  const array<std::int64_t> running(batch.exec, 3);
+  const auto refused = [&](const char* phrase, const losses::balance& loss) {
+    return refuses({phrase}, [&] { batch.loss(loss); });
+  };
+  EXPECT_TRUE(refused("routed_ids has the shape [2, 2]", {.routed_ids = batch.ids.matrix(2)}));
+  EXPECT_TRUE(refused("it must have 3", {.running_counts = running.view().slice(0, 2)}));
+  EXPECT_TRUE(refused("overlap", {.earlier_counts = running.view(), .running_counts = running.view()}));
+  EXPECT_TRUE(std::isnan(
+      batch.loss(losses::balance{.earlier_counts = failed.view(), .running_counts = running.view()})));
+  EXPECT_EQ(running.read(), failed.read());
 }
 
 TEST_F(Losses, ZAndItsGradientMatchTheFormula) {

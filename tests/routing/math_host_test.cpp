@@ -12,6 +12,8 @@ TEST(GateMath, AgreesWithTheCLibrary) {
     ASSERT_NEAR(detail::exp_nonpositive(-std::abs(x)) / std::exp(-std::abs(exact)), 1, 3e-7) << x;
     ASSERT_NEAR(detail::sigmoid(x) / oracle::sigmoid(exact), 1, 5e-7) << x;
     ASSERT_NEAR(detail::softplus(x, detail::decay(x)) / std::log1p(std::exp(exact)), 1, 5e-7) << x;
+    const float root = detail::sqrt_softplus(x, detail::decay(detail::sqrt_softplus_exponent(x)));
+    ASSERT_NEAR(root / std::sqrt(std::log1p(std::exp(exact))), 1, 5e-7) << x;
     ASSERT_NEAR(-detail::minus_log(std::exp(x)), std::log(double{std::exp(x)}), 3e-7 * std::abs(exact)) << x;
     ASSERT_NEAR(detail::normal_below(x), std::erfc(-exact / std::sqrt(2.0)) / 2, 4e-7) << x;
   }

@@ -50,11 +50,13 @@ TEST_F(NanLogits, EveryGateKeepsItsIdsAndShowsThem) {
   const auto check = [](const char* name, std::int64_t k, auto gate) {
     check_nan_shows(name, k, [gate](auto) { return gate; });
   };
-  for (const gates::top_k& gate : {gates::olmoe, gates::mixtral, gates::llama4, gates::kimi_k2})
+  for (const gates::top_k& gate :
+       {gates::olmoe, gates::mixtral, gates::llama4, gates::kimi_k2, gates::deepseek_v4})
     check("top_k", 2, gate);
   check("k_top_1", 2, gates::k_top_1{});
   check("sam", 2, gates::sam{2});
   check("dense_to_sparse", 4, gates::dense_to_sparse{.threshold = 0.01F});
+  check("sparsemixer", 2, gates::sparsemixer{0.2F});
   check("gshard", 2, gates::gshard{});
   check("switch_top_1", 1, gates::switch_top_1{0.1F});
   check("topology_aware", 2, gates::topology_aware{});

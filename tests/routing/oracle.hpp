@@ -53,6 +53,8 @@ inline indices top(const reals& values, std::int64_t count) {
 
 inline reals scores(score_function score, const reals& logits) {
   if (score == score_function::softmax_of_top_k) return logits;
+  if (score == score_function::sqrt_softplus)
+    return transformed(logits, [](double z) { return std::sqrt(std::log1p(std::exp(z))); });
   return score == score_function::sigmoid ? transformed(logits, sigmoid) : softmax(logits);
 }
 
@@ -65,7 +67,7 @@ struct choices {
 inline choices top_k(const gates::top_k& gate, const std::vector<float>& bias, const reals& logits,
                      std::int64_t k) {
   const reals s = scores(gate.score, logits);
-  reals v = s;
+  reals v = gate.bias_on == bias_target::logits ? logits : s;
   for (std::size_t e = 0; e < bias.size(); ++e) v[e] += bias[e];
   const std::int64_t width = std::ssize(v) / gate.groups;
   reals of_groups;

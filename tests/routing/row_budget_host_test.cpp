@@ -47,12 +47,20 @@ TEST(RowBudget, HoldsWhenShortRowsAreAsLongAsWideOnes) {
   const staged batch(data);
   const array<float> noise_gradient(batch.exec, 1024);
   const gates::noisy_top_k noisy{batch.logits, noise_gradient.matrix(1024)};
-  for (const score_function score : {score_function::softmax, score_function::sigmoid}) {
+  for (const score_function score :
+       {score_function::softmax, score_function::sigmoid, score_function::sqrt_softplus}) {
     for (const vector_view<const float> bias : {vector_view<const float>{}, {batch.logits.data, 1024}}) {
-      check_gate_rows(batch, gates::top_k{score, true, 1, 512, 511, group_score::sum_top2, bias});
+      gates::top_k gate{score, true, 1, 512, 511, group_score::sum_top2, bias};
+      check_gate_rows(batch, gate);
+      gate.expert_scales = {batch.logits.data, 1024};
+      gate.expert_scales_gradient = noise_gradient.view();
+      gate.identity_experts = 1;
+      gate.identity_weights_gradient = gate.identity_weights = batch.scalar.view();
+      check_gate_rows(batch, gate);
     }
   }
   check_gate_rows(batch, noisy);
+  check_gate_rows(staged(sample::random(1, 1024, 2).in_training()), gates::sparsemixer{});
   check_gate_rows(batch, gates::dense_to_sparse{});
   check_gate_rows(staged(sample::random(1, 1024, 1024)), gates::k_top_1{});
   loss_backward(exec, losses::importance_and_load{noisy}, batch.logits, batch.choices, 1,

@@ -58,13 +58,32 @@ TEST_F(SameBits, GatesAgreeWithPlainCpp) {
   check(2, gates::sam{4});
   check(4, gates::dense_to_sparse{0.7F});
   check(1, gates::switch_top_1{0.3F});
-  for (const score_function score : {score_function::softmax, score_function::sigmoid}) {
+  check(2, gates::sparsemixer{0.3F});
+  for (const score_function score :
+       {score_function::softmax, score_function::sigmoid, score_function::sqrt_softplus}) {
     expect_portable_gate(4, [score](matrix_view<float> logits) {
       return gates::top_k{score, true, 2.5F, 4, 2, group_score::sum_top2, {logits.row(9), logits.columns}};
     });
   }
   expect_portable_gate(3,
                        [](matrix_view<float> logits) { return gates::noisy_top_k{.noise_logits = logits}; });
+}
+
+TEST_F(SameBits, ExpertScalesAndTheirGradientAgreeWithPlainCpp) {
+  const auto both_passes = [](const auto& exec, matrix_view<float> logits, const routing& choices,
+                              matrix_view<float> floats) {
+    // The last token gives up its rows, for the scales and their gradient.
+    const std::int64_t last = logits.rows - 1;
+    const routing others{choices.ids.slice(0, last), choices.weights.slice(0, last)};
+    const gates::top_k gate{.renormalize = true,
+                            .expert_scales = {logits.row(last), logits.columns},
+                            .expert_scales_gradient = {floats.row(last), logits.columns},
+                            .skip_experts = 2};
+    route(exec, gates::olmoe, logits, choices);
+    route(exec, gate, logits.slice(0, last), others);
+    route_backward(exec, gate, logits.slice(0, last), others, others.weights, floats.slice(0, last));
+  };
+  expect_portable_bits(4, both_passes, 0);
 }
 
 TEST_F(SameBits, LossesAgreeWithPlainCpp) {

@@ -41,8 +41,8 @@ TEST_F(TopK, EveryShapeMatchesTheOracle) {
                                    {96, 40},
                                    {700, 33},
                                    {1030, 2}}) {
-    for (const gates::top_k& gate :
-         {gates::olmoe, gates::mixtral, gates::gpt_oss, gates::llama4, gates::kimi_k2}) {
+    for (const gates::top_k& gate : {gates::olmoe, gates::mixtral, gates::gpt_oss, gates::llama4,
+                                     gates::kimi_k2, gates::deepseek_v4, gates::kolibri1}) {
       for (const bool biased : {false, true})
         check_top_k(sample::random(9, experts, k), gate, biased, experts <= 17);
     }
@@ -54,7 +54,11 @@ TEST_F(TopK, GroupsOfAnyWidthMatchTheOracle) {
        {std::pair{16, 8}, {24, 8}, {160, 8}, {256, 8}, {50, 5}, {200, 40}, {640, 10}}) {
     for (gates::top_k gate :
          {gates::deepseek_v2, gates::deepseek_v3,
-          gates::top_k{.renormalize = true, .top_groups = 3, .group_score = group_score::sum_top2}}) {
+          gates::top_k{.renormalize = true, .top_groups = 3, .group_score = group_score::sum_top2},
+          gates::top_k{
+              .score = score_function::sqrt_softplus, .top_groups = 3, .group_score = group_score::sum_top2},
+          gates::top_k{
+              .top_groups = 3, .group_score = group_score::sum_top2, .bias_on = bias_target::logits}}) {
       gate.groups = groups;
       for (const bool biased : {false, true})
         check_top_k(sample::random(9, experts, 6), gate, biased, experts <= 24);
@@ -97,6 +101,9 @@ TEST_F(TopK, RenormalizedScoresKeepTheirRatiosAndGradientsWhereFloatsUnderflow) 
     for (float& logit : data.logits) logit += shift;
     for (const bool biased : {false, true}) check_top_k(data, gates::glm_4_5, biased, true);
     check_top_k(data, gates::deepseek_v3, false, true);
+    gates::top_k roots = gates::deepseek_v3;
+    roots.score = score_function::sqrt_softplus;
+    check_top_k(data, roots, false, true);
     // One logit far above the rest, so that the other groups' scores underflow.
     for (std::int64_t token = 0; token < data.tokens; ++token) data.logits[token * 24 + 7] = 0;
     check_top_k(data, gates::deepseek_v3, false, true);
@@ -115,6 +122,17 @@ TEST_F(TopK, ABiasOfZerosAndSaturatedGroupsMakeNoFalseTies) {
   grouped.groups = 3;
   grouped.group_score = group_score::sum_top2;
   EXPECT_TRUE(routes_to(grouped, {90, 30, 40, 41, 1, 1}, {{3, 2}, {1, 1}}));
+}
+
+TEST_F(TopK, RootsOfSoftplusesSpanTheRangeOfFloats) {
+  const gates::top_k roots{.score = score_function::sqrt_softplus};
+  EXPECT_TRUE(routes_to(roots, {1e30F, -inf_logit, 400}, {{0, 2, 1}, {1e15, 20, 0}}));
+  EXPECT_TRUE(routes_to({.score = roots.score, .scale = 1e30F}, {-140}, {{0}, {1e30 * std::exp(-70)}}));
+  EXPECT_TRUE(routes_to(gates::deepseek_v4, {inf_logit, 9, inf_logit}, {{0, 2, 1}, {0.75, 0.75, 0}}));
+  EXPECT_TRUE(routes_to(gates::deepseek_v4, {-inf_logit, -inf_logit}, {{0, 1}, {0, 0}}));
+  // The sums of both groups are above 2, where those of sigmoids would have rounded.
+  EXPECT_TRUE(routes_to({.score = roots.score, .groups = 2, .group_score = group_score::sum_top2},
+                        {49, 49, 400, 25}, {{2}, {20}}));
 }
 
 TEST_F(TopK, ExcludedGroupsLoseToNegativeValues) {

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include <hmoe/core/view.hpp>
 #include <hmoe/routing/gates/noisy_top_k.hpp>
 #include <hmoe/routing/gates/sam.hpp>
 #include <hmoe/routing/options.hpp>
@@ -21,11 +22,22 @@ enum class balance_formula : std::uint8_t {
 /// The auxiliary losses. None carries a coefficient.
 namespace losses {
 
-/// Rewards an even load, with any gate. It ignores bias, groups and capacity.
+/// Rewards an even load, with any gate. Without `routed_ids`, it ignores bias, groups and capacity.
 struct balance {
   balance_formula formula = balance_formula::all_choices;  ///< Which choices are counted, and the scale.
-  /// Probabilities are the sigmoids over their sum for `sigmoid`, and otherwise the softmax over all logits.
+  /// Probabilities are the scores over their sum for `sigmoid` and `sqrt_softplus`, and otherwise the softmax
+  /// over all logits.
   score_function score = score_function::softmax;
+  /// Optional, `[tokens, k]`: the choices to count, in place of the k largest logits. `first_choice` counts
+  /// the first column. Ids out of range are not counted.
+  matrix_view<const std::int32_t> routed_ids{};
+  /// Optional, `[experts + 1]`: the `running_counts` of the micro-batch before, the same on every rank. Then
+  /// `n / tokens` is that of all the micro-batches so far, while P stays this one's.
+  vector_view<const std::int64_t> earlier_counts{};
+  /// Optional, `[experts + 1]`: `compute_loss` writes each expert's n and then the number of real tokens,
+  /// summed over the ranks and added to `earlier_counts`. The two must not overlap, since `loss_backward`
+  /// reads the earlier ones again.
+  vector_view<std::int64_t> running_counts{};
 };
 
 /// The mean over tokens of `logsumexp(logits)^2`, which keeps the logits of any gate small.

@@ -13,6 +13,7 @@ enum class score_function : std::uint8_t {
   softmax,           ///< Over all of a token's logits.
   sigmoid,           ///< Of each logit.
   softmax_of_top_k,  ///< The logits themselves choose; the weights are a softmax over the chosen ones.
+  sqrt_softplus,     ///< The square root of each logit's softplus, as in DeepSeek-V4.
 };
 
 /// Describes one batch. Give a gate, its losses and their backward passes the same options.

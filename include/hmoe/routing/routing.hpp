@@ -14,6 +14,7 @@
 #include <hmoe/routing/gates/k_top_1.hpp>
 #include <hmoe/routing/gates/noisy_top_k.hpp>
 #include <hmoe/routing/gates/sam.hpp>
+#include <hmoe/routing/gates/sparsemixer.hpp>
 #include <hmoe/routing/gates/swipe.hpp>
 #include <hmoe/routing/gates/switch_top_1.hpp>
 #include <hmoe/routing/gates/top_k.hpp>

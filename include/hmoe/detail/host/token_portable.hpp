@@ -70,6 +70,7 @@ class portable_token {
   void store_choices(T* to, memory_row<T> row) const {
     std::copy_n(row.data, k_, to);
   }
+  static void store_one(float* to, float value) { *to = value; }
   template <class T>
   memory_row<T> per_expert(T value) {
     return make(experts_, [value](std::int32_t) { return value; });

@@ -21,6 +21,12 @@ void check_optional(Backend& backend, const char* name, vector_view<T> view, std
   if (view.data != nullptr || view.size != 0) check_view(backend, name, view, size);
 }
 
+/// Whether an optional view is there. One for an empty batch still has its columns.
+template <class T>
+HMOE_HOST_DEVICE bool is_given(const matrix_view<T>& view) {
+  return view.data != nullptr || view.rows != 0 || view.columns != 0;
+}
+
 inline void require_finite(const char* name, double value) {
   require(std::isfinite(value), name, " is ", value, "; it must be finite.");
 }

@@ -12,6 +12,7 @@
 #include <hmoe/detail/routing/gates/k_top_1.hpp>
 #include <hmoe/detail/routing/gates/noisy_top_k.hpp>
 #include <hmoe/detail/routing/gates/sam.hpp>
+#include <hmoe/detail/routing/gates/sparsemixer.hpp>
 #include <hmoe/detail/routing/gates/swipe.hpp>
 #include <hmoe/detail/routing/gates/switch_top_1.hpp>
 #include <hmoe/detail/routing/gates/top_k.hpp>

@@ -18,6 +18,7 @@
 #include <hmoe/routing/gates/k_top_1.hpp>
 #include <hmoe/routing/gates/noisy_top_k.hpp>
 #include <hmoe/routing/gates/sam.hpp>
+#include <hmoe/routing/gates/sparsemixer.hpp>
 #include <hmoe/routing/gates/swipe.hpp>
 #include <hmoe/routing/gates/switch_top_1.hpp>
 #include <hmoe/routing/gates/top_k.hpp>
@@ -62,6 +63,8 @@ void route_gate(const any_scope<Backend>& scope, const gates::noisy_top_k& gate,
 template <class Backend>
 void route_gate(const any_scope<Backend>& scope, const gates::sam& gate, const gate_call& call);
 template <class Backend>
+void route_gate(const any_scope<Backend>& scope, const gates::sparsemixer& gate, const gate_call& call);
+template <class Backend>
 void route_gate(const any_scope<Backend>& scope, const gates::swipe& gate, const gate_call& call);
 template <class Backend>
 void route_gate(const any_scope<Backend>& scope, const gates::switch_top_1& gate, const gate_call& call);
@@ -89,6 +92,8 @@ template <class Backend>
 void differentiate_gate(Backend& backend, const gates::noisy_top_k& gate, const gradient_call& call);
 template <class Backend>
 void differentiate_gate(Backend& backend, const gates::sam& gate, const gradient_call& call);
+template <class Backend>
+void differentiate_gate(Backend& backend, const gates::sparsemixer& gate, const gradient_call& call);
 template <class Backend>
 void differentiate_gate(Backend& backend, const gates::swipe& gate, const gradient_call& call);
 template <class Backend>

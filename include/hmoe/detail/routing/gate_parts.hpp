@@ -1,4 +1,4 @@
-// The parts that gates are built from: scores, weights and their gradients, and the loops over tokens.
+// The loops over tokens that run a gate's rule, forward and backward.
 #pragma once
 
 #include <cstdint>
@@ -6,96 +6,9 @@
 #include <hmoe/detail/routing/checks.hpp>
 #include <hmoe/detail/routing/entry_points.hpp>
 #include <hmoe/detail/routing/exchange_check.hpp>
-#include <hmoe/detail/routing/math.hpp>
+#include <hmoe/detail/routing/scores.hpp>
 
 namespace hmoe::detail {
-
-template <class Token, class Row>
-HMOE_DETAIL_LANES auto keys_of(Token& token, const Row& values) {
-  return token.map([](auto value) { return key_of(value); }, values);
-}
-
-template <class Token, class Row>
-HMOE_DETAIL_LANES auto decays(Token& token, const Row& values) {
-  return token.map([](auto x) { return decay(x); }, values);
-}
-
-template <class Token, class Row>
-HMOE_DETAIL_LANES auto sigmoids(Token& token, const Row& logits) {
-  return token.map([](auto z, auto decayed) { return sigmoid(z, decayed); }, logits, decays(token, logits));
-}
-
-template <class Token, class Row>
-HMOE_DETAIL_LANES auto scaled(Token& token, const Row& values, float factor) {
-  return token.map([factor](auto value) { return times(value, factor); }, values);
-}
-
-template <class Token, class Row>
-HMOE_DETAIL_LANES float sum_of_products(Token& token, const Row& a, const Row& b) {
-  return token.sum([](auto x, auto y) { return times(x, y); }, a, b);
-}
-
-template <class Token, class Row>
-HMOE_DETAIL_LANES auto normalized(Token& token, const Row& values) {
-  const float divisor = divisor_for(token.sum(unchanged{}, values));
-  return token.map([divisor](auto value) { return quotient(value, divisor); }, values);
-}
-
-/// The peak is finite for a row of minus infinity, which therefore has no mass.
-template <class Token, class Row>
-HMOE_DETAIL_LANES float peak_of(Token& token, const Row& logits) {
-  return token.max(logits, +float_lowest);
-}
-
-template <class Token, class Row>
-HMOE_DETAIL_LANES auto exps_below(Token& token, const Row& logits, float peak) {
-  return token.map([peak](auto z) { return exp_below(z, peak); }, logits);
-}
-
-template <class Token, class Row>
-HMOE_DETAIL_LANES auto softmax_numerators(Token& token, const Row& logits) {
-  return exps_below(token, logits, peak_of(token, logits));
-}
-
-/// The sigmoids times a common factor, which keeps them from underflowing together.
-template <class Token, class Row>
-HMOE_DETAIL_LANES auto sigmoid_numerators(Token& token, const Row& logits) {
-  const float peak = peak_of(token, logits);
-  return peak < exponential_sigmoid_below ? exps_below(token, logits, peak) : sigmoids(token, logits);
-}
-
-template <class Token, class Row>
-HMOE_DETAIL_LANES auto softmax(Token& token, const Row& logits) {
-  return normalized(token, softmax_numerators(token, logits));
-}
-
-/// The softmax over all `logits`, at those in `picked` alone.
-template <class Token, class Row, class Picked>
-HMOE_DETAIL_LANES auto softmax_at(Token& token, const Row& logits, const Picked& picked) {
-  const float peak = peak_of(token, logits);
-  const float divisor = divisor_for(token.sum([peak](auto z) { return exp_below(z, peak); }, logits));
-  return token.map([=](auto z) { return quotient(exp_below(z, peak), divisor); }, picked);
-}
-
-/// From the gradient of a softmax `p` to that of its logits.
-template <class Token, class Row>
-HMOE_DETAIL_LANES auto through_softmax(Token& token, const Row& p, const Row& gradient) {
-  return token.map(
-      [mean = sum_of_products(token, p, gradient)](auto share, auto g) { return times(share, g - mean); }, p,
-      gradient);
-}
-
-/// Multiplies by the slope of log sigmoid.
-template <class Token, class Row>
-HMOE_DETAIL_LANES auto through_log_sigmoid(Token& token, const Row& logits, const Row& gradient) {
-  return token.map([](auto z, auto g) { return times(sigmoid(0.0F - z), g); }, logits, gradient);
-}
-
-/// The positions of the `count` largest values, best first.
-template <class Token, class Row>
-HMOE_DETAIL_LANES auto largest(Token& token, const Row& values, std::int32_t count) {
-  return token.top(keys_of(token, values), count);
-}
 
 /// Writes the first `always` choices and those whose weight is above `floor`, and drops the others.
 template <class Token, class Ids, class Weights>
@@ -113,48 +26,6 @@ HMOE_DETAIL_LANES Row showing_nan(Token& token, const Row& gradient) {
   return token.saw_nan() ? token.per_expert(+float_nan) : gradient;
 }
 
-/// How the chosen experts' logits become weights.
-struct score_weights {
-  score_function score = score_function::softmax;
-  bool renormalize = false;
-
-  /// Whether a weight depends on which other experts were chosen.
-  HMOE_HOST_DEVICE bool couples_choices() const {
-    return renormalize || score == score_function::softmax_of_top_k;
-  }
-
-  template <class Token, class Row, class Ids>
-  HMOE_DETAIL_LANES auto weights(Token& token, const Row& logits, const Ids& ids) const {
-    const auto picked = token.lookup(logits, ids);
-    if (score == score_function::sigmoid)
-      return renormalize ? normalized(token, sigmoid_numerators(token, picked)) : sigmoids(token, picked);
-    if (!couples_choices()) return softmax_at(token, logits, picked);
-    // Renormalising cancels the sum over all experts, unless a logit of plus infinity leaves others no mass.
-    const bool infinite = score == score_function::softmax && peak_of(token, logits) == float_infinity;
-    return normalized(token, exps_below(token, picked, infinite ? +float_infinity : peak_of(token, picked)));
-  }
-
-  /// From the weights' gradient to the logits'.
-  template <class Token, class Row, class Ids, class Gradient>
-  HMOE_DETAIL_LANES auto gradient(Token& token, const Row& logits, const Ids& ids,
-                                  const Gradient& of_weights) const {
-    const auto w = weights(token, logits, ids);
-    // The gradient of each chosen score's logarithm: normalising is a softmax of those.
-    auto of_logs = couples_choices() ? through_softmax(token, w, of_weights)
-                                     : token.map([](auto a, auto b) { return times(a, b); }, w, of_weights);
-    if (score == score_function::sigmoid)
-      of_logs = through_log_sigmoid(token, token.lookup(logits, ids), of_logs);
-    const auto direct = token.scatter(ids, of_logs);
-    if (score == score_function::sigmoid || couples_choices()) return direct;
-    return token.map(
-        [total = token.sum(unchanged{}, of_logs)](auto d, auto p) { return fused(p, -total, d); }, direct,
-        softmax(token, logits));
-  }
-};
-
-HMOE_DETAIL_LANES score_weights by_probability() { return {score_function::softmax}; }
-HMOE_DETAIL_LANES score_weights by_softmax_of_picks() { return {score_function::softmax_of_top_k}; }
-
 /// A token's choices as the backward pass finds them.
 template <class Ids, class Gradient>
 struct kept_choices {
@@ -166,7 +37,8 @@ struct kept_choices {
 template <class Rule>
 inline constexpr bool is_latency_critical_rule = false;
 
-/// Calls `rule.choose(token, call)` on real tokens.
+/// Calls `rule.choose(token, call)` on real tokens, and `rule.no_choices(token)`, if there is one, on
+/// padding.
 template <class Rule>
 struct choose_tokens {
   static constexpr bool is_latency_critical = is_latency_critical_rule<Rule>;
@@ -179,12 +51,13 @@ struct choose_tokens {
       rule.choose(token, call);
     } else {
       call.write(token, token.per_choice(+no_expert), token.per_choice(0.0F));
+      if constexpr (requires { rule.no_choices(token); }) rule.no_choices(token);
     }
   }
 };
 
 /// Calls `rule.gradient(token, call, kept)` on tokens that kept a choice, and `rule.no_gradient(token)`, if
-/// there is one, on the others.
+/// there is one, on the others. If `rule.weighs_more_than_choices()`, every real token has a gradient.
 template <class Rule>
 struct differentiate_tokens {
   static constexpr bool is_latency_critical = false;
@@ -199,7 +72,10 @@ struct differentiate_tokens {
     };
     const float kept = token.sum([if_kept](auto id) { return if_kept(id, 1.0F); }, ids);
     const bool real = call.is_real(token.index());
-    if (kept == 0.0F || !real) {
+    bool has_gradient = kept != 0.0F;
+    if constexpr (requires { rule.weighs_more_than_choices(); })
+      has_gradient |= rule.weighs_more_than_choices();
+    if (!has_gradient || !real) {
       if (real) token.load_logits(call.logits);
       token.store(call.logits_gradient, showing_nan(token, token.per_expert(0.0F)));
       if constexpr (requires { rule.no_gradient(token); }) rule.no_gradient(token);

@@ -26,6 +26,7 @@
   HMOE_DETAIL_GATE_INSTANCES(prefix, Backend, k_top_1)                                                   \
   HMOE_DETAIL_GATE_INSTANCES(prefix, Backend, noisy_top_k)                                               \
   HMOE_DETAIL_GATE_INSTANCES(prefix, Backend, sam)                                                       \
+  HMOE_DETAIL_GATE_INSTANCES(prefix, Backend, sparsemixer)                                               \
   HMOE_DETAIL_GATE_INSTANCES(prefix, Backend, swipe)                                                     \
   HMOE_DETAIL_GATE_INSTANCES(prefix, Backend, switch_top_1)                                              \
   HMOE_DETAIL_GATE_INSTANCES(prefix, Backend, top_k)                                                     \

@@ -17,6 +17,7 @@ namespace hmoe::detail {
 
 inline constexpr float float_infinity = std::numeric_limits<float>::infinity();
 inline constexpr float float_nan = std::numeric_limits<float>::quiet_NaN();
+inline constexpr float float_largest = std::numeric_limits<float>::max();
 inline constexpr float float_lowest = std::numeric_limits<float>::lowest();
 
 // The operations on one lane. detail/host/pack.hpp overloads them for eight.

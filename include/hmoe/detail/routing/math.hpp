@@ -52,7 +52,7 @@ HMOE_DETAIL_LANES F decay(const F& x) {
   return exp_nonpositive(minus_magnitude(x));
 }
 
-/// Below this logit 1 + e^x rounds to 1, so the sigmoid is e^x.
+/// Below this logit 1 + e^x rounds to 1, so the sigmoid and the softplus are e^x.
 inline constexpr float exponential_sigmoid_below = -17;
 
 /// 0 for NaN.
@@ -72,6 +72,28 @@ HMOE_DETAIL_LANES F softplus(const F& x, const F& decayed) {
   // The series of 2 atanh(s) again, now for s up to 1/3.
   return fused(s, polynomial(times(s, s), 2.0F, 2.0F / 3, 2.0F / 5, 2.0F / 7, 2.0F / 9, 2.0F / 11),
                larger(F(0.0F), x));
+}
+
+/// What `sqrt_softplus` takes the decay of. Where the softplus is e^x its root is e^(x / 2), which underflows
+/// much later.
+template <class F>
+HMOE_DETAIL_LANES F sqrt_softplus_exponent(const F& x) {
+  return where(x < +exponential_sigmoid_below, times(x, 0.5F), x);
+}
+
+/// 0 for NaN. Plus infinity counts as the largest float, so that such scores can be normalised.
+template <class F>
+HMOE_DETAIL_LANES F sqrt_softplus(const F& x, const F& decayed) {
+  return where(x < +exponential_sigmoid_below, decayed,
+               square_root(smaller(softplus(x, decayed), F(+float_largest))));
+}
+
+/// The slope of the logarithm of `sqrt_softplus`.
+template <class F>
+HMOE_DETAIL_LANES F log_sqrt_softplus_slope(const F& x) {
+  const F decayed = decay(x);
+  return times(
+      where(x < +exponential_sigmoid_below, 1.0F, quotient(sigmoid(x, decayed), softplus(x, decayed))), 0.5F);
 }
 
 /// The standard normal density; 0 for NaN.

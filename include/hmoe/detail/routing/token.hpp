@@ -8,6 +8,7 @@
 //   load_logits(matrix), saw_nan()              as `load`, and whether a row so loaded has held a NaN
 //   load_experts(pointer), per_expert(value)    a wide row
 //   load_choices(pointer), per_choice(value)    a short row of k; store_choices(pointer, short) writes one
+//   store_one(pointer, value)                   writes one number
 //   map(f, rows...), map_at(f, rows...)         f(values...), or f(position, values...)
 //   sum(f, rows...), max(row, floor)            one number; max passes over NaN
 //   top(keys, n)                                the positions of the n largest, best first and the lowest on
@@ -46,6 +47,11 @@ struct any_matrix {
 
   static any_matrix of(const any_view& view) {
     return {const_cast<void*>(view.data), view.stride, view.type};
+  }
+  any_view view(std::int64_t rows, std::int64_t columns) const {
+    if (type == element_type::f32) return matrix_view<float>{row<float>(0), rows, columns, stride};
+    if (type == element_type::f16) return matrix_view<float16>{row<float16>(0), rows, columns, stride};
+    return matrix_view<bfloat16>{row<bfloat16>(0), rows, columns, stride};
   }
 
   template <class T>

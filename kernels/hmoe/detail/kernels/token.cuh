@@ -56,6 +56,9 @@ class warp_token {
       if (j < work_.k) to[j] = cell(row, slot);
     });
   }
+  __device__ static void store_one(float* to, float value) {
+    if (lane_index() == 0) *to = value;
+  }
   template <class T>
   __device__ auto per_expert(T value) {
     return filled(rows_.template wide_row<T>(work_.experts), [value](int, int) { return value; });

@@ -1,143 +1,148 @@
-// The rule of the top-k gates.
+// The rule of the top-k gates, with given ids, expert scales, and identity and skip experts.
 #pragma once
 
 #include <cstdint>
 
-#include <hmoe/detail/routing/gate_parts.hpp>
-#include <hmoe/routing/gates/top_k.hpp>
+#include <hmoe/detail/routing/expert_sums.hpp>
+#include <hmoe/detail/routing/gates/top_k_checks.hpp>
+#include <hmoe/detail/routing/gates/top_k_choice.hpp>
 
 namespace hmoe::detail {
 
-struct top_k_rule {
-  gates::top_k gate;
-  score_weights weigh;
-  std::int32_t group_width;
+/// The forward pass of most models needs none of this, so it keeps the smaller kernels of `top_k_rule`.
+struct full_top_k_rule {
+  top_k_rule plain;
+  choice_terms scale_terms{};  ///< Of the expert scales' gradient, if that is wanted.
 
   template <class Token>
   HMOE_DETAIL_LANES void choose(Token& token, const gate_call& call) const {
+    const gates::top_k& gate = plain.gate;
     const auto logits = token.load_logits(call.logits);
-    const auto ids = select(token, call, logits);
-    call.write(token, ids, scaled(token, weigh.weights(token, logits, ids), gate.scale));
+    const auto ids = choices(token, call, logits);
+    const auto weights =
+        fully_scaled(token, ids, plain.weigh.weights_at(token, logits, picked(token, logits, ids)));
+    if (is_given(gate.chosen_ids)) token.store_choices(gate.chosen_ids.row(token.index()), ids);
+    if (gate.identity_experts > 0) {
+      const float sum =
+          token.sum([identity = identity_ids(call)](auto id, auto w) { return identity.pick(id, w, 0.0F); },
+                    ids, weights);
+      token.store_one(gate.identity_weights.data + token.index(), token.saw_nan() ? +float_nan : sum);
+    }
+    const id_range at_home{identity_ids(call).first, call.experts};
+    const auto sent = token.map([at_home](auto id) { return at_home.pick(id, +no_expert, id); }, ids);
+    call.write(token, sent,
+               token.map(
+                   [experts = call.experts](auto id, auto w) {
+                     return where(id == +no_expert, 0.0F, id_range{0, experts}.pick(id, w, +float_nan));
+                   },
+                   sent, weights));
   }
+
+  template <class Token>
+  HMOE_DETAIL_LANES void no_choices(Token& token) const {
+    const gates::top_k& gate = plain.gate;
+    if (is_given(gate.chosen_ids))
+      token.store_choices(gate.chosen_ids.row(token.index()), token.per_choice(+no_expert));
+    if (gate.identity_experts > 0) token.store_one(gate.identity_weights.data + token.index(), 0.0F);
+  }
+
+  HMOE_HOST_DEVICE bool weighs_more_than_choices() const { return plain.gate.identity_experts > 0; }
 
   template <class Token, class Kept>
   HMOE_DETAIL_LANES auto gradient(Token& token, const gate_call& call, const Kept& kept) const {
+    const gates::top_k& gate = plain.gate;
     const auto logits = token.load_logits(call.logits);
-    // A dropped choice still shaped the other weights, so its id is found again.
-    const auto ids = kept.complete || !weigh.couples_choices() ? kept.ids : select(token, call, logits);
-    return weigh.gradient(token, logits, ids, scaled(token, kept.gradient, gate.scale));
-  }
-
-  template <class Token, class Row>
-  HMOE_DETAIL_LANES auto select(Token& token, const gate_call& call, const Row& logits) const {
-    const bool biased = has_bias(token);
-    auto keys = biased ? biased_keys(token, logits) : keys_of(token, logits);
-    if (gate.top_groups < gate.groups) keys = in_best_groups(token, logits, keys, biased);
-    return token.top(keys, call.k());
-  }
-
-  /// A bias of zeros, with which training starts, counts as none, so that the logits themselves decide.
-  template <class Token>
-  HMOE_DETAIL_LANES bool has_bias(Token& token) const {
-    if (gate.bias.data == nullptr) return false;
-    const auto one_unless_zero = [](auto b) { return where(b == 0.0F, 0.0F, 1.0F); };
-    return gate.bias[0] != 0 || token.sum(one_unless_zero, token.load_experts(gate.bias.data)) != 0;
-  }
-
-  /// The scores of `some` of the token's logits.
-  template <class Token, class Row, class Some>
-  HMOE_DETAIL_LANES Some scores(Token& token, const Row& logits, const Some& some) const {
-    if (gate.score == score_function::softmax_of_top_k) return some;
-    return gate.score == score_function::sigmoid ? sigmoids(token, some) : softmax_at(token, logits, some);
-  }
-
-  template <class Token, class Row>
-  HMOE_DETAIL_LANES auto biased_keys(Token& token, const Row& logits) const {
-    const auto bias = token.load_experts(gate.bias.data);
-    return token.map([](auto z, auto s, auto b) { return key_of(where(is_number(z), s + b, z)); }, logits,
-                     scores(token, logits, logits), bias);
-  }
-
-  /// Values that sort as the sums of the scores of the logits `first` and `second` do. A sum that underflows
-  /// gives way to its logarithm, which is negative, and one that rounds to 2 to minus that of what it lacks.
-  template <class Token, class Row, class Some>
-  HMOE_DETAIL_LANES Some pair_scores(Token& token, const Row& logits, const Some& first,
-                                     const Some& second) const {
-    const auto sums = pair_sums(token, scores(token, logits, first), scores(token, logits, second));
-    constexpr float least_sum = 1e-30F;  // a term that underflowed is below the last place of this
-    const auto one_if_rounded = [](auto sum) {
-      return where(sum < +least_sum, 1.0F, where(sum < 2.0F, 0.0F, 1.0F));
-    };
-    if (gate.score == score_function::softmax_of_top_k || token.sum(one_if_rounded, sums) == 0) return sums;
-    return token.map(
-        [offset = gate.score == score_function::softmax ? peak_of(token, logits) : 0.0F](auto sum, auto a,
-                                                                                         auto b) {
-          const auto lesser_term = softplus(b - a, decay(b - a));
-          return where(sum < +least_sum, a - offset + lesser_term, where(sum < 2.0F, sum, b - lesser_term));
-        },
-        sums, first, second);
-  }
-
-  template <class Token, class Some>
-  HMOE_DETAIL_LANES static Some pair_sums(Token& token, const Some& first, const Some& second) {
-    return token.map([](auto a, auto b) { return a + where(is_number(b), b, 0.0F); }, first, second);
-  }
-
-  template <class Token, class Row, class Keys>
-  HMOE_DETAIL_LANES Keys in_best_groups(Token& token, const Row& logits, const Keys& keys,
-                                        bool biased) const {
-    const auto best = token.group_best(keys, group_width);
-    auto group_keys = best.first;
-    if (gate.group_score == group_score::sum_top2) {
-      const auto value = [](auto key) { return value_of(key); };
-      const auto first = token.map(value, best.first);
-      const auto second = token.map(value, best.second);
-      group_keys =
-          token.map([](auto key, auto sum) { return where(key == +nan_key, key, key_of(sum)); }, best.first,
-                    biased ? pair_sums(token, first, second) : pair_scores(token, logits, first, second));
+    // A choice that was dropped or stayed at home may still matter, so its id is found again.
+    const bool needs_all = plain.weigh.couples_choices() || gate.identity_experts > 0;
+    const auto ids = kept.complete || !needs_all ? kept.ids : choices(token, call, logits);
+    auto of_weights = kept.gradient;
+    if (gate.identity_experts > 0) {
+      of_weights =
+          token.map([identity = identity_ids(call), of_sum = gate.identity_weights_gradient[token.index()]](
+                        auto id, auto g) { return identity.pick(id, of_sum, g); },
+                    ids, of_weights);
     }
-    const std::int32_t last = token.at(token.top(group_keys, gate.top_groups), gate.top_groups - 1);
-    const auto ceilings = token.map_at(
-        [last, cutoff = token.at(group_keys, last)](auto group, auto key) {
-          return where(key > where(group > last, cutoff, cutoff - 1), INT32_MAX, +excluded_key);
-        },
-        group_keys);
-    return token.map([](auto key, auto ceiling) { return smaller(key, ceiling); }, keys,
-                     token.spread(ceilings, group_width));
+    const auto chosen_logits = picked(token, logits, ids);
+    const auto weights = plain.weigh.weights_at(token, logits, chosen_logits);
+    if (scale_terms.ids.data != nullptr) {
+      scale_terms.store(token, ids,
+                        token.map([scale = token.saw_nan() ? +float_nan : gate.scale](
+                                      auto w, auto g) { return times(times(w, scale), g); },
+                                  weights, of_weights));
+    }
+    return plain.weigh.gradient_at(token, logits, ids, chosen_logits, weights,
+                                   fully_scaled(token, ids, of_weights));
+  }
+
+  template <class Token>
+  HMOE_DETAIL_LANES void no_gradient(Token& token) const {
+    if (scale_terms.ids.data != nullptr)
+      scale_terms.store(token, token.per_choice(+no_expert), token.per_choice(0.0F));
+  }
+
+  /// The ids from `first` up to `end`.
+  struct id_range {
+    std::int32_t first;
+    std::int32_t end;
+
+    template <class I, class Inside, class Outside>
+    HMOE_DETAIL_LANES auto pick(const I& id, const Inside& inside, const Outside& outside) const {
+      return where(id < first, outside, where(id < end, inside, outside));
+    }
+  };
+
+  HMOE_HOST_DEVICE id_range identity_ids(const gate_call& call) const {
+    const std::int32_t end = call.experts - plain.gate.skip_experts;
+    return {end - plain.gate.identity_experts, end};
+  }
+
+  template <class Token, class Row>
+  HMOE_DETAIL_LANES auto choices(Token& token, const gate_call& call, const Row& logits) const {
+    if (!is_given(plain.gate.given_ids)) return plain.select(token, call, logits);
+    const std::int32_t* const given = given_row(plain.gate, token.index());
+    return given == nullptr ? token.per_choice(INT32_MAX) : token.load_choices(given);
+  }
+
+  /// The choices' logits. A given `no_expert` has minus infinity, and so no share in any sum.
+  template <class Token, class Row, class Ids>
+  HMOE_DETAIL_LANES static auto picked(Token& token, const Row& logits, const Ids& ids) {
+    return token.map([](auto id, auto z) { return where(id < 0, -float_infinity, z); }, ids,
+                     token.lookup(logits, ids));
+  }
+
+  template <class Token, class Ids, class Values>
+  HMOE_DETAIL_LANES Values fully_scaled(Token& token, const Ids& ids, const Values& values) const {
+    const gates::top_k& gate = plain.gate;
+    if (gate.expert_scales.data == nullptr) return scaled(token, values, gate.scale);
+    return token.map([scale = gate.scale](auto value, auto own) { return times(times(value, scale), own); },
+                     values, token.lookup(token.load_experts(gate.expert_scales.data), ids));
   }
 };
 
-template <>
-inline constexpr bool is_latency_critical_rule<top_k_rule> = true;
-
-template <class Backend>
-top_k_rule checked_rule(Backend& backend, const gates::top_k& gate, const gate_call& call) {
-  require_enumerator("score", gate.score, score_function::softmax_of_top_k);
-  require_enumerator("group_score", gate.group_score, group_score::sum_top2);
-  require_finite("scale", gate.scale);
-  require_distinct_choices(call);
-  const std::int32_t width = checked_group_width(call, "groups", gate.groups);
-  require_in_range("top_groups", gate.top_groups, 1, gate.groups);
-  require(call.k() <= gate.top_groups * width, "k (the columns of routing.ids) is ", call.k(),
-          ", but top_groups (", gate.top_groups, ") groups hold only ", gate.top_groups * width, " experts.");
-  const bool grouped = gate.top_groups < gate.groups;
-  require(!grouped || gate.group_score == group_score::max || width >= 2,
-          "group_score is sum_top2, but each of the ", gate.groups, " groups has only 1 expert.");
-  check_optional(backend, "bias", gate.bias, call.experts);
-  // Where the largest logit is sure to be chosen, the weights need no look at the others.
-  const bool sum_cancels =
-      gate.score == score_function::softmax && gate.renormalize && !grouped && gate.bias.size == 0;
-  return {gate, {sum_cancels ? score_function::softmax_of_top_k : gate.score, gate.renormalize}, width};
-}
-
 template <class Backend>
 void route_gate(const any_scope<Backend>& scope, const gates::top_k& gate, const gate_call& call) {
-  choose_with(scope, checked_rule(scope.backend(), gate, call), call, gate.groups);
+  const top_k_rule plain = checked_rule(scope.backend(), gate, call);
+  check_forward_arrays(scope.backend(), gate, call);
+  if (is_given(gate.given_ids) || is_given(gate.chosen_ids) || gate.expert_scales.size != 0 ||
+      gate.identity_experts != 0 || gate.skip_experts != 0) {
+    choose_with(scope, full_top_k_rule{plain}, call, gate.groups);
+  } else {
+    choose_with(scope, plain, call, gate.groups);
+  }
 }
 
 template <class Backend>
 void differentiate_gate(Backend& backend, const gates::top_k& gate, const gradient_call& call) {
-  differentiate_with(backend, checked_rule(backend, gate, call), call, gate.groups);
+  full_top_k_rule rule{checked_rule(backend, gate, call)};
+  check_backward_arrays(backend, gate, call);
+  const bool learns_scales = gate.expert_scales_gradient.size != 0;
+  scratch_frame frame(backend.scratch());
+  if (learns_scales) {
+    rule.scale_terms = {frame.take_matrix<std::int32_t>(call.tokens(), call.k()),
+                        frame.take_matrix<float>(call.tokens(), call.k())};
+  }
+  differentiate_with(backend, rule, call, gate.groups);
+  if (learns_scales) sum_by_expert(backend, rule.scale_terms, gate.expert_scales_gradient);
 }
 
 }  // namespace hmoe::detail

@@ -14,7 +14,8 @@ struct balance_rule {
   const float* slopes = nullptr;
 
   std::int64_t fingerprint(const gate_call& call) const {
-    return fingerprint_of(loss.formula, loss.score == score_function::sigmoid, picks(call));
+    return fingerprint_of(loss.formula, is_elementwise(loss.score) ? loss.score : score_function::softmax,
+                          picks(call), is_given(loss.routed_ids), loss.earlier_counts.size);
   }
   HMOE_HOST_DEVICE std::int32_t picks(const gate_call& call) const {
     return loss.formula == balance_formula::first_choice ? 1 : call.k();
@@ -22,23 +23,27 @@ struct balance_rule {
 
   template <class Token, class Row>
   HMOE_DETAIL_LANES auto probabilities(Token& token, const Row& logits) const {
-    return normalized(token, loss.score == score_function::sigmoid ? sigmoid_numerators(token, logits)
-                                                                   : softmax_numerators(token, logits));
+    return normalized(token, is_elementwise(loss.score) ? elementwise_numerators(token, loss.score, logits)
+                                                        : softmax_numerators(token, logits));
   }
 
   template <class Token>
   HMOE_DETAIL_LANES void tally(Token& token, const gate_call& call) const {
     const auto logits = token.load_logits(call.logits);
     tally_shares(token, 0, probabilities(token, logits));
-    const auto ids = largest(token, logits, picks(call));
-    for (std::int32_t j = 0; j < ids.size; ++j) token.tally_one(call.experts + token.at(ids, j), 1);
+    const auto ids = is_given(loss.routed_ids) ? token.load_choices(loss.routed_ids.row(token.index()))
+                                               : largest(token, logits, picks(call));
+    for (std::int32_t j = 0; j < picks(call); ++j) {
+      const std::int32_t id = token.at(ids, j);
+      if (id >= 0 && id < call.experts) token.tally_one(call.experts + id, 1);
+    }
   }
 
   template <class Token>
   HMOE_DETAIL_LANES auto loss_gradient(Token& token, const gate_call& call) const {
     const auto logits = token.load_logits(call.logits);
     const auto of_logs = through_softmax(token, probabilities(token, logits), token.load_experts(slopes));
-    return loss.score == score_function::sigmoid ? through_log_sigmoid(token, logits, of_logs) : of_logs;
+    return is_elementwise(loss.score) ? through_log_score(token, loss.score, logits, of_logs) : of_logs;
   }
 };
 
@@ -47,11 +52,32 @@ struct balance_slopes {
   loss_totals totals;
   std::int32_t experts;
   double factor;
+  const std::int64_t* earlier;  ///< Null for a first micro-batch.
+
+  /// An expert's picks in all the micro-batches so far; for `i` of `experts`, their real tokens.
+  HMOE_HOST_DEVICE std::int64_t running(std::int64_t i) const {
+    return (i < experts ? totals.counters[experts + i] : *totals.real_tokens) +
+           (earlier == nullptr ? 0 : earlier[i]);
+  }
+  /// A micro-batch whose exchange failed leaves counts of -1, so that the later ones fail too.
+  HMOE_HOST_DEVICE bool failed() const {
+    return totals.check.failed() || (earlier != nullptr && earlier[experts] < 0);
+  }
 
   HMOE_HOST_DEVICE double operator()(std::int64_t e) const {
-    return static_cast<double>(totals.counters[experts + e]) * scale();
+    return static_cast<double>(running(e)) * scale();
   }
-  HMOE_HOST_DEVICE double scale() const { return factor / (totals.tokens() * totals.tokens()); }
+  HMOE_HOST_DEVICE double scale() const {
+    return factor / (totals.tokens() * static_cast<double>(larger<std::int64_t>(running(experts), 1)));
+  }
+};
+
+struct write_running_counts {
+  balance_slopes slopes;
+  std::int64_t* counts;
+  HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
+    counts[i] = slopes.failed() ? -1 : slopes.running(i);
+  }
 };
 
 struct write_balance_loss {
@@ -62,9 +88,9 @@ struct write_balance_loss {
     const std::int64_t* const counters = slopes.totals.counters;
     double sum = 0;
     for (std::int32_t e = 0; e < slopes.experts; ++e) {
-      sum = multiply_add(share_total(counters[e]), static_cast<double>(counters[slopes.experts + e]), sum);
+      sum = multiply_add(share_total(counters[e]), static_cast<double>(slopes.running(e)), sum);
     }
-    *loss = slopes.totals.result(sum * slopes.scale());
+    *loss = slopes.failed() ? +float_nan : slopes.totals.result(sum * slopes.scale());
   }
 };
 
@@ -72,7 +98,7 @@ struct write_balance_slopes {
   balance_slopes slopes;
   float* values;
   HMOE_HOST_DEVICE void operator()(std::int64_t e) const {
-    values[e] = slopes.totals.check.failed() ? +float_nan : static_cast<float>(slopes(e));
+    values[e] = slopes.failed() ? +float_nan : static_cast<float>(slopes(e));
   }
 };
 
@@ -80,18 +106,27 @@ template <class Backend>
 balance_slopes tally_balance(const any_scope<Backend>& scope, scratch_frame& frame,
                              const losses::balance& loss, const gate_call& call) {
   require_enumerator("formula", loss.formula, balance_formula::first_choice);
-  require_enumerator("score", loss.score, score_function::softmax_of_top_k);
-  if (loss.formula != balance_formula::first_choice) require_distinct_choices(call);
+  require_enumerator("score", loss.score, score_function::sqrt_softplus);
+  if (is_given(loss.routed_ids)) {
+    check_view(scope.backend(), "routed_ids", loss.routed_ids, call.tokens(), call.k());
+  } else if (loss.formula != balance_formula::first_choice) {
+    require_distinct_choices(call);
+  }
+  check_optional(scope.backend(), "earlier_counts", loss.earlier_counts, call.experts + 1);
+  check_optional(scope.backend(), "running_counts", loss.running_counts, call.experts + 1);
+  check_apart("earlier_counts", as_row(loss.earlier_counts), "running_counts", as_row(loss.running_counts));
   const double choices = loss.formula == balance_formula::all_choices ? call.k() : 1;
   return {tally_with(scope, frame, balance_rule{loss}, call, 2 * std::int64_t{call.experts}), call.experts,
-          call.experts / choices};
+          call.experts / choices, loss.earlier_counts.data};
 }
 
 template <class Backend>
 void evaluate_loss(const any_scope<Backend>& scope, const losses::balance& loss, const gate_call& call,
                    float* result) {
   scratch_frame frame(scope.backend().scratch());
-  run(scope.backend(), each(1, write_balance_loss{tally_balance(scope, frame, loss, call), result}));
+  const balance_slopes slopes = tally_balance(scope, frame, loss, call);
+  run(scope.backend(), each(1, write_balance_loss{slopes, result}),
+      each(loss.running_counts.size, write_running_counts{slopes, loss.running_counts.data}));
 }
 
 template <class Backend>
