@@ -13,14 +13,14 @@
 namespace hmoe::replay {
 namespace {
 
-layer_inputs read_layer(array_folder& arrays, std::int64_t experts) {
+layer_inputs read_layer(array_folder& arrays, std::int64_t experts, std::int64_t columns) {
   layer_inputs layer;
   array<float> x = arrays.read_per_token<float>("x", {any_extent}, "[tokens, hidden]");
   const std::int64_t hidden = layer.hidden = x.shape[1];
   arrays.require(1 <= hidden && hidden <= limits::width, "x", "has rows of ", hidden,
                  " elements; they must have from 1 to ", limits::width, ".");
   layer.x = std::move(x.values);
-  layer.router = arrays.read<float>("router", {experts, hidden}, "[experts, hidden]").values;
+  layer.router = arrays.read<float>("router", {columns, hidden}, "[experts, hidden]").values;
   if (arrays.has("dy")) layer.dy = arrays.read_per_token<float>("dy", {hidden}, "[tokens, hidden]").values;
 
   array<float> gate = arrays.read<float>("w_gate", {experts, any_extent, hidden}, "[experts, inner, hidden]");
@@ -59,15 +59,23 @@ std::vector<std::int32_t> read_mask(array_folder& arrays) {
   return mask;
 }
 
-void read_hash_arrays(array_folder& arrays, routing_case& input) {
-  input.token_ids = arrays.read_per_token<std::int64_t>("token_ids", {}, "[tokens]").values;
-  if (!arrays.has_optional("table")) return;
-  const auto table = arrays.read<std::int64_t>("table", {any_extent, input.top_k}, "[vocabulary, top_k]");
-  for (const std::int64_t expert : table.values) {
-    arrays.require(no_expert <= expert && expert < input.experts, "table", "holds ", expert,
-                   "; it must hold experts from 0 to ", input.experts - 1, ", or -1.");
-    input.hash_table.push_back(static_cast<std::int32_t>(expert));
+std::vector<std::int32_t> checked_ids(const array_folder& arrays, const char* name,
+                                      const array<std::int64_t>& ids, std::int64_t experts) {
+  std::vector<std::int32_t> narrow;
+  for (const std::int64_t expert : ids.values) {
+    arrays.require(no_expert <= expert && expert < experts, name, "holds ", expert,
+                   "; it must hold experts from 0 to ", experts - 1, ", or -1.");
+    narrow.push_back(static_cast<std::int32_t>(expert));
   }
+  return narrow;
+}
+
+/// The hash gate can do without the table.
+void read_token_ids_and_table(array_folder& arrays, routing_case& input) {
+  input.token_ids = arrays.read_per_token<std::int64_t>("token_ids", {}, "[tokens]").values;
+  if (input.ids_from != id_source::table && !arrays.has_optional("table")) return;
+  const auto table = arrays.read<std::int64_t>("table", {any_extent, input.top_k}, "[vocabulary, top_k]");
+  input.table = checked_ids(arrays, "table", table, input.columns);
   for (std::size_t token = 0; token < input.token_ids.size(); ++token) {
     const std::int64_t id = input.token_ids[token];
     const bool is_padding = !input.mask.empty() && input.mask[token] == 0;
@@ -76,26 +84,36 @@ void read_hash_arrays(array_folder& arrays, routing_case& input) {
   }
 }
 
+void read_top_k_inputs(array_folder& arrays, routing_case& input) {
+  if (arrays.has_optional("bias"))
+    input.bias = arrays.read<float>("bias", {input.columns}, "[experts]").values;
+  if (input.has_expert_scales)
+    input.expert_scales = arrays.read<float>("expert_scales", {input.columns}, "[experts]").values;
+  if (input.ids_from == id_source::given) {
+    input.given_ids = checked_ids(
+        arrays, "given_ids",
+        arrays.read_per_token<std::int64_t>("given_ids", {input.top_k}, "[tokens, top_k]"), input.columns);
+  }
+}
+
 routing_case read_routing(const settings& top, array_folder& arrays) {
   routing_case input = read_routing_settings(top);
   const bool is_hash = std::holds_alternative<gates::hash>(input.gate);
   if (arrays.has("x")) {
-    input.layer = read_layer(arrays, input.experts);
+    input.layer = read_layer(arrays, input.experts, input.columns);
   } else if (is_hash && !arrays.has("logits") && !input.balance_loss) {
     input.has_logits = false;
   } else {
-    input.logits = arrays.read_per_token<float>("logits", {input.experts}, "[tokens, experts]").values;
+    input.logits = arrays.read_per_token<float>("logits", {input.columns}, "[tokens, experts]").values;
   }
 
   if (arrays.has_optional("mask")) input.mask = read_mask(arrays);
-  if (std::holds_alternative<gates::top_k>(input.gate) && arrays.has_optional("bias")) {
-    input.bias = arrays.read<float>("bias", {input.experts}, "[experts]").values;
-  }
+  if (std::holds_alternative<gates::top_k>(input.gate)) read_top_k_inputs(arrays, input);
   if (std::holds_alternative<gates::noisy_top_k>(input.gate) && input.draws.training) {
     input.noise_logits =
         arrays.read_per_token<float>("noise_logits", {input.experts}, "[tokens, experts]").values;
   }
-  if (is_hash) read_hash_arrays(arrays, input);
+  if (is_hash || input.ids_from == id_source::table) read_token_ids_and_table(arrays, input);
 
   if (!arrays.has("mask")) arrays.refuse_unread_mask();
 
@@ -137,8 +155,8 @@ placement_case read_placement(const settings& top, array_folder& arrays) {
 
 loaded_case load_case(const std::filesystem::path& folder) {
   const settings top(folder / "case.json");
-  top.allow_only({"source", "experts", "top_k", "gate", "capacity", "balance_loss", "training", "seed",
-                  "step", "placement"});
+  top.allow_only({"source", "experts", "top_k", "gate", "capacity", "balance_loss", "balance_counts",
+                  "training", "seed", "step", "placement"});
   array_folder arrays(folder);
   loaded_case loaded;
   if (top.has("placement")) {

@@ -14,9 +14,13 @@
 namespace hmoe::replay {
 
 /// A gate with its settings. Its views are set on each rank.
-using any_gate = std::variant<gates::top_k, gates::k_top_1, gates::hash, gates::sam, gates::balanced,
-                              gates::dense_to_sparse, gates::noisy_top_k, gates::gshard, gates::switch_top_1,
-                              gates::swipe, gates::topology_aware, gates::zero, gates::expert_choice>;
+using any_gate =
+    std::variant<gates::top_k, gates::k_top_1, gates::hash, gates::sam, gates::balanced,
+                 gates::dense_to_sparse, gates::noisy_top_k, gates::gshard, gates::switch_top_1, gates::swipe,
+                 gates::topology_aware, gates::zero, gates::expert_choice, gates::sparsemixer>;
+
+/// Where a top-k gate's ids come from.
+enum class id_source : std::uint8_t { logits, given, table };
 
 /// Gate, up and down matrices of consecutive experts, or their gradients.
 struct swiglu_weights {
@@ -36,16 +40,21 @@ struct routing_case {
   std::string settings_file;
   std::int64_t tokens = 0;
   std::int64_t experts = 0;
+  std::int64_t columns = 0;  ///< Of the logits: the experts, and any identity and skip experts.
   std::int64_t top_k = 0;
   std::string gate_name;
   any_gate gate;
   route_options draws;  ///< Only training, seed and step are set.
   std::optional<capacity_options> capacity;
   std::optional<losses::balance> balance_loss;
+  bool balances_routed_ids = false;
+  id_source ids_from = id_source::logits;
+  bool has_expert_scales = false;
 
   bool has_logits = true;  ///< The hash gate can do without.
-  std::vector<float> logits, bias, noise_logits;
-  std::vector<std::int32_t> mask, hash_table;
+  std::vector<float> logits, bias, expert_scales, noise_logits;
+  std::vector<std::int32_t> mask;
+  std::vector<std::int32_t> table, given_ids;
   std::vector<std::int64_t> token_ids;
   std::optional<layer_inputs> layer;
 };

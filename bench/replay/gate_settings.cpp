@@ -14,11 +14,13 @@ std::int32_t read_count(const settings& keys, const std::string& key) {
 }
 
 any_gate read_top_k(const settings& keys) {
-  keys.allow_only({"kind", "score", "renormalize", "scale", "groups", "top_groups", "group_score"});
+  keys.allow_only({"kind", "score", "renormalize", "scale", "groups", "top_groups", "group_score", "bias_on",
+                   "ids", "expert_scales", "identity_experts", "skip_experts"});
   gates::top_k gate;
   gate.score = keys.choice<score_function>("score", {{"softmax", score_function::softmax},
                                                      {"sigmoid", score_function::sigmoid},
-                                                     {"softmax_of_top_k", score_function::softmax_of_top_k}});
+                                                     {"softmax_of_top_k", score_function::softmax_of_top_k},
+                                                     {"sqrt_softplus", score_function::sqrt_softplus}});
   gate.renormalize = keys.flag("renormalize", gate.renormalize);
   gate.scale = read_float(keys, "scale", gate.scale);
   if (keys.has("groups") || keys.has("top_groups") || keys.has("group_score")) {
@@ -27,7 +29,23 @@ any_gate read_top_k(const settings& keys) {
     gate.group_score = keys.choice<group_score>(
         "group_score", {{"max", group_score::max}, {"sum_top2", group_score::sum_top2}});
   }
+  if (keys.has("bias_on")) {
+    gate.bias_on = keys.choice<bias_target>(
+        "bias_on", {{"scores", bias_target::scores}, {"logits", bias_target::logits}});
+  }
+  gate.identity_experts = static_cast<std::int32_t>(keys.integer("identity_experts", 0, limits::experts, 0));
+  gate.skip_experts = static_cast<std::int32_t>(keys.integer("skip_experts", 0, limits::experts, 0));
   return gate;
+}
+
+/// The keys that say which arrays a top-k gate has, and how wide they are.
+void read_top_k_arrays(const settings& keys, const gates::top_k& gate, routing_case& input) {
+  input.columns += gate.identity_experts + gate.skip_experts;
+  input.has_expert_scales = keys.flag("expert_scales", false);
+  if (keys.has("ids")) {
+    input.ids_from = keys.choice<id_source>(
+        "ids", {{"logits", id_source::logits}, {"given", id_source::given}, {"table", id_source::table}});
+  }
 }
 
 template <class Gate>
@@ -58,6 +76,11 @@ any_gate read_switch(const settings& keys) {
   return gates::switch_top_1{.jitter = read_float(keys, "jitter", gates::switch_top_1{}.jitter)};
 }
 
+any_gate read_sparsemixer(const settings& keys) {
+  keys.allow_only({"kind", "jitter"});
+  return gates::sparsemixer{.jitter = read_float(keys, "jitter", gates::sparsemixer{}.jitter)};
+}
+
 any_gate read_topology_aware(const settings& keys) {
   keys.allow_only({"kind", "share"});
   return gates::topology_aware{.share = keys.number("share", gates::topology_aware{}.share)};
@@ -82,9 +105,12 @@ void read_gate(const settings& keys, routing_case& input) {
                                                           {"swipe", read_plain<gates::swipe>},
                                                           {"topology_aware", read_topology_aware},
                                                           {"zero", read_plain<gates::zero>},
-                                                          {"expert_choice", read_expert_choice}};
+                                                          {"expert_choice", read_expert_choice},
+                                                          {"sparsemixer", read_sparsemixer}};
   input.gate = (keys.has("kind") ? keys.choice("kind", kinds) : read_top_k)(keys);
   input.gate_name = kinds[input.gate.index()].first;  // listed in the variant's order
+  if (const auto* const top_k = std::get_if<gates::top_k>(&input.gate))
+    read_top_k_arrays(keys, *top_k, input);
 }
 
 capacity_options read_capacity(const settings& keys, std::int64_t experts) {
@@ -114,7 +140,7 @@ losses::balance read_balance_loss(const settings& top, const any_gate& gate) {
 
 routing_case read_routing_settings(const settings& top) {
   routing_case input;
-  input.experts = read_count(top, "experts");
+  input.columns = input.experts = read_count(top, "experts");
   input.top_k = top.integer("top_k", 1, limits::top_k);
   read_gate(top.object("gate"), input);
   input.draws.training = top.flag("training", false);
@@ -122,6 +148,10 @@ routing_case read_routing_settings(const settings& top) {
   input.draws.step = top.integer("step", 0, INT64_MAX, 0);
   if (top.has("capacity")) input.capacity = read_capacity(top.object("capacity"), input.experts);
   if (top.has("balance_loss")) input.balance_loss = read_balance_loss(top, input.gate);
+  if (top.has("balance_counts")) {
+    if (!input.balance_loss) top.refuse("balance_counts", "needs balance_loss.");
+    input.balances_routed_ids = top.choice<bool>("balance_counts", {{"logits", false}, {"routed", true}});
+  }
   return input;
 }
 

@@ -35,6 +35,7 @@ output_files outputs_of(const routing_case& input, const batch_results& results)
     files[name + ".npy"] = to_npy<float>({shape, values});
   };
   add("weights", {input.tokens, input.top_k}, results.weights);
+  if (results.identity_weights) add("identity_weights", {input.tokens}, *results.identity_weights);
   for (const auto& [name, value] : results.scalars) add(name, {}, {value});
   if (!input.layer) return files;
 
@@ -42,7 +43,7 @@ output_files outputs_of(const routing_case& input, const batch_results& results)
   add("y", {input.tokens, layer.hidden}, results.y);
   if (!layer.dy) return files;
   add("dx", {input.tokens, layer.hidden}, results.dx);
-  add("drouter", {input.experts, layer.hidden}, results.drouter);
+  add("drouter", {input.columns, layer.hidden}, results.drouter);
   add("dw_gate", {input.experts, layer.inner, layer.hidden}, results.expert_gradients.gate);
   add("dw_up", {input.experts, layer.inner, layer.hidden}, results.expert_gradients.up);
   add("dw_down", {input.experts, layer.hidden, layer.inner}, results.expert_gradients.down);

@@ -24,6 +24,7 @@ inline constexpr std::array output_names{"slots.npy",
                                          "total_score.npy",
                                          "ids.npy",
                                          "weights.npy",
+                                         "identity_weights.npy",
                                          "counts.npy"};
 
 /// Leaves these in the folder, and no output of an earlier replay. Files of other names stay.

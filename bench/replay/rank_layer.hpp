@@ -101,6 +101,7 @@ batch_results run_case(const Executor& exec, bench::rank_context& context, const
       dispatcher_options_for(input, results, input.layer->hidden, order, context.exchange(scheme)));
   layer.forward(router.choices(), results);
   if (input.layer->dy) layer.backward(router, results);
+  add_identity_experts(*input.layer, results);
   return results;
 }
 

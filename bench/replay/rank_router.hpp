@@ -7,6 +7,7 @@
 
 #include "common/buffer.hpp"
 #include "replay/arithmetic.hpp"
+#include "replay/identity_experts.hpp"
 #include "replay/run.hpp"
 
 namespace hmoe::replay {
@@ -33,20 +34,27 @@ class rank_router {
                 ? router_logits(*input.layer,
                                 matrix_view{input.layer->x.data(), input.tokens, input.layer->hidden}.slice(
                                     tokens_.first, tokens_.size))
-                : rows_of(input.logits, tokens_, input.experts)),
+                : rows_of(input.logits, tokens_, input.columns)),
         logits_(exec, host_logits_),
         bias_(exec, input.bias),
+        expert_scales_(exec, input.expert_scales),
         noise_logits_(exec, rows_of(input.noise_logits, tokens_, input.experts)),
         mask_(exec, rows_of(input.mask, tokens_, 1)),
-        hash_table_(exec, input.hash_table),
+        table_(exec, input.table),
+        given_ids_(exec, rows_of(input.given_ids, tokens_, input.top_k)),
         token_ids_(exec, rows_of(input.token_ids, tokens_, 1)),
         ids_(exec, tokens_.size * input.top_k),
         ids_before_drop_(exec, tokens_.size * input.top_k),
+        chosen_ids_(exec, input.balances_routed_ids ? tokens_.size * input.top_k : 0),
         counts_(exec, input.experts),
         weights_(exec, tokens_.size * input.top_k),
         weights_before_drop_(exec, tokens_.size * input.top_k),
         loss_(exec, 1),
-        logit_gradient_(exec, input.layer ? tokens_.size * input.experts : 0) {}
+        logit_gradient_(exec, input.layer ? tokens_.size * input.columns : 0),
+        identity_weights_(exec, has_identity_experts() ? tokens_.size : 0),
+        identity_gradient_(exec, has_identity_experts() && input.layer
+                                     ? identity_weights_gradient(*input.layer, tokens_)
+                                     : std::vector<float>()) {}
 
   share tokens() const { return tokens_; }
   routing choices() const { return {ids_.matrix(input_.top_k), weights_.matrix(input_.top_k)}; }
@@ -65,6 +73,7 @@ class rank_router {
     add_scalars(results);
     results.ids = context_.gather(read(ids_));
     results.weights = context_.gather(read(weights_));
+    if (has_identity_experts()) results.identity_weights = context_.gather(read(identity_weights_));
   }
 
   /// Gives the gradient of this rank's logits, and overwrites `weights_gradient`.
@@ -76,14 +85,19 @@ class rank_router {
     std::visit(
         [&](const auto& gate) {
           route_backward(ranks_, bound(gate), logits(), before_drop, weights_gradient,
-                         logit_gradient_.matrix(input_.experts), options());
+                         logit_gradient_.matrix(input_.columns), options());
         },
         input_.gate);
     return read(logit_gradient_);
   }
 
  private:
-  matrix_view<const float> logits() const { return {logits_.data(), tokens_.size, input_.experts}; }
+  matrix_view<const float> logits() const { return {logits_.data(), tokens_.size, input_.columns}; }
+
+  bool has_identity_experts() const {
+    const auto* const top_k = std::get_if<gates::top_k>(&input_.gate);
+    return top_k != nullptr && top_k->identity_experts > 0;
+  }
 
   route_options options() const {
     route_options batch = input_.draws;
@@ -97,11 +111,18 @@ class rank_router {
   Gate bound(Gate gate) const {
     if constexpr (std::same_as<Gate, gates::top_k>) {
       gate.bias = bias_.view();
+      gate.expert_scales = expert_scales_.view();
+      gate.token_ids = token_ids_.view();
+      if (input_.ids_from != id_source::logits)
+        gate.given_ids = (input_.ids_from == id_source::table ? table_ : given_ids_).matrix(input_.top_k);
+      if (input_.balances_routed_ids) gate.chosen_ids = chosen_ids_.matrix(input_.top_k);
+      gate.identity_weights = identity_weights_.view();
+      gate.identity_weights_gradient = identity_gradient_.view();
     } else if constexpr (std::same_as<Gate, gates::noisy_top_k>) {
       if (input_.draws.training) gate.noise_logits = noise_logits_.matrix(input_.experts);
     } else if constexpr (std::same_as<Gate, gates::hash>) {
       gate.token_ids = token_ids_.view();
-      if (!input_.hash_table.empty()) gate.table = hash_table_.matrix(input_.top_k);
+      if (!input_.table.empty()) gate.table = table_.matrix(input_.top_k);
     } else if constexpr (std::same_as<Gate, gates::balanced>) {
       gate.max_tokens = bench::ceil_div(input_.tokens, ranks_.size());
     }
@@ -125,9 +146,17 @@ class rank_router {
     return read(loss_).front();
   }
 
+  losses::balance bound_balance(losses::balance balance) const {
+    if (input_.balances_routed_ids) {
+      const bool is_top_k = std::holds_alternative<gates::top_k>(input_.gate);
+      balance.routed_ids = (is_top_k ? chosen_ids_ : ids_before_drop_).matrix(input_.top_k);
+    }
+    return balance;
+  }
+
   void add_scalars(batch_results& results) {
     if (input_.has_logits) results.scalars["z_loss"] = loss(losses::z{});
-    if (input_.balance_loss) results.scalars["balance_loss"] = loss(*input_.balance_loss);
+    if (input_.balance_loss) results.scalars["balance_loss"] = loss(bound_balance(*input_.balance_loss));
     if (const auto* const sam = std::get_if<gates::sam>(&input_.gate)) {
       results.scalars["alignment_loss"] = loss(losses::alignment{*sam});
     }
@@ -154,11 +183,12 @@ class rank_router {
   share tokens_;
   communicator<Executor> ranks_;
   std::vector<float> host_logits_;
-  bench::buffer<float> logits_, bias_, noise_logits_;
-  bench::buffer<std::int32_t> mask_, hash_table_;
+  bench::buffer<float> logits_, bias_, expert_scales_, noise_logits_;
+  bench::buffer<std::int32_t> mask_, table_, given_ids_;
   bench::buffer<std::int64_t> token_ids_;
-  bench::buffer<std::int32_t> ids_, ids_before_drop_, counts_;
+  bench::buffer<std::int32_t> ids_, ids_before_drop_, chosen_ids_, counts_;
   bench::buffer<float> weights_, weights_before_drop_, loss_, logit_gradient_;
+  bench::buffer<float> identity_weights_, identity_gradient_;
 };
 
 }  // namespace hmoe::replay

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,8 +17,9 @@ namespace hmoe::replay {
 struct batch_results {
   std::vector<std::int32_t> ids;
   std::vector<float> weights;
-  std::vector<std::int32_t> requested, kept;  ///< By expert: choices before and after capacity.
-  std::map<std::string, float> scalars;       ///< By the name of the output.
+  std::optional<std::vector<float>> identity_weights;  ///< By token, if the gate has identity experts.
+  std::vector<std::int32_t> requested, kept;           ///< By expert: choices before and after capacity.
+  std::map<std::string, float> scalars;                ///< By the name of the output.
   std::vector<float> y, dx, drouter;
   swiglu_weights expert_gradients;
 };

@@ -135,15 +135,58 @@ class Replay(unittest.TestCase):
             (2, {"kind": "gshard"}, {}),
             (1, {"kind": "switch_top_1", "jitter": 0.5}, {}),
             (2, {"kind": "zero"}, {}),
+            (2, {"kind": "sparsemixer", "jitter": 0.4}, {}),
+            (2, {**SOFTMAX, "ids": "given"}, {"given_ids": ((13, 2), [i % 9 - 1 for i in range(26)])}),
+            (2, {**SOFTMAX, "identity_experts": 3}, {"router": noise(11, 3)}),
             (8, {"kind": "expert_choice", "factor": 2}, {}),
         ]:
             with self.subTest(gate):
                 settings = {"experts": 8, "top_k": k, "gate": gate, "training": True, "seed": 3}
-                case = self.make_case(settings, **arrays, **more)
+                case = self.make_case(settings, **(arrays | more))
                 alone = self.outputs(case, "--combine", "by-choice")
                 self.assertTrue(any(load(alone["y"])))
                 self.assertEqual(self.outputs(case, "--combine", "by-choice", layout="3,2"), alone)
                 self.assertEqual(json.loads((case / "report").read_text())["gate"], gate.get("kind", "top_k"))
+
+    def test_a_top_k_gate_takes_its_further_keys_and_arrays(self):
+        # The sigmoids are 3/4, 1/2 and 1/4, and their sum is 3/2.
+        logits = (2, 3), [math.log(3), 0, -math.log(3)] * 2
+        table = {"table": ((3, 1), [2, 0, 1]), "token_ids": ((2,), [2, 0])}
+        for experts, keys, arrays, ids, weights, counted in [
+            (3, {}, {"bias": ((3,), [0, 0, 1])}, [2, 2], [0.25, 0.25], 1 / 4),
+            (3, {"bias_on": "logits"}, {"bias": ((3,), [0, 0, 1])}, [0, 0], [0.75, 0.75], 3 / 4),
+            (3, {"expert_scales": True}, {"expert_scales": ((3,), [2, 1, 1])}, [0, 0], [1.5, 1.5], 3 / 4),
+            (3, {"ids": "given"}, {"given_ids": ((2, 1), [1, -1])}, [1, -1], [0.5, 0], 1 / 4),
+            (2, {"ids": "table", "skip_experts": 1}, table, [1, -1], [0.5, 0], 3 / 8),
+        ]:
+            with self.subTest(keys):
+                settings = {"experts": experts, "top_k": 1, "gate": {"score": "sigmoid", **keys}}
+                settings |= {"balance_loss": "all_choices", "balance_counts": "routed"}
+                got = self.outputs(self.make_case(settings, logits=logits, **arrays), layout="3")
+                self.assertEqual(list(load(got["ids"])), ids)
+                self.assertEqual([round(weight, 5) for weight in load(got["weights"])], weights)
+                self.assertAlmostEqual(load(got["balance_loss"])[0], 3 * counted / 1.5, places=5)
+        settings = {"experts": 3, "top_k": 1, "gate": {"score": "sigmoid", "ids": "given"}}
+        self.assert_refused(self.make_case(settings, logits=logits), ["given_ids.npy"])
+        case = self.make_case(settings, logits=logits, given_ids=((2, 1), [0, 3]))
+        self.assert_refused(case, ["given_ids.npy holds 3"])
+
+    def test_identity_experts_return_their_token_and_send_nothing(self):
+        arrays = layer_arrays(tokens=2, experts=2, hidden=1)
+        arrays |= {"x": ((2, 1), [1, 2]), "dy": ((2, 1), [3, 5]), "router": ((3, 1), [-1, -1, 0.5])}
+        settings = {"experts": 2, "top_k": 1, "gate": {"score": "sigmoid", "identity_experts": 1}}
+        got = self.outputs(self.make_case(settings, **arrays), layout="1,1")
+        # y = x sigmoid(x / 2), and the sigmoid's slope is w (1 - w).
+        tokens = [(x, dy, 1 / (1 + math.exp(-x / 2))) for x, dy in [(1, 3), (2, 5)]]
+        for name, expected in {
+            "counts": [0, 0],
+            "identity_weights": [w for _, _, w in tokens],
+            "y": [x * w for x, _, w in tokens],
+            "dx": [dy * (w + x * w * (1 - w) / 2) for x, dy, w in tokens],
+            "drouter": [0, 0, sum(dy * x * x * w * (1 - w) for x, dy, w in tokens)],
+        }.items():
+            for actual, wanted in zip(load(got[name]), expected, strict=True):
+                self.assertAlmostEqual(actual, wanted, places=5, msg=name)
 
     def test_gates_that_follow_the_layout_see_it(self):
         logits = (8, 4), [4, 3, 2, 1] * 8
