@@ -30,6 +30,12 @@ class communicator {
     return arrived;
   }
 
+  /// Calls `work` with the library's communicator, as `context::run` would.
+  template <class Work>
+  void run(const Work& work) {
+    context_.run([&] { work(ranks_); });
+  }
+
  private:
   static hmoe::vector_view<std::uint8_t> bytes(const char* name, const tensor& given) {
     return vector<std::uint8_t>(name, given);

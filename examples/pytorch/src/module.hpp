@@ -3,8 +3,10 @@
 
 #include <exception>
 
+#include "balancing.hpp"
 #include "communicator.hpp"
 #include "dispatcher.hpp"
+#include "gates.hpp"
 #include "router.hpp"
 
 namespace hmoe_torch {
@@ -39,6 +41,9 @@ void define_module(nb::module_& scope) {
       .def(nb::init<nb::handle, nb::handle, nb::handle>())
       .def("all_to_all", &communicator<Device>::all_to_all)
       .def("all_to_all_v", &communicator<Device>::all_to_all_v);
+
+  define_gates<Device>(scope);
+  define_balancing<Device>(scope);
 
   nb::class_<plan<Device>>(scope, "Plan")
       .def("tokens", &plan<Device>::tokens)

@@ -40,20 +40,29 @@ Enum field(nb::handle options, const char* name,
                               known + ".");
 }
 
-inline hmoe::gates::top_k read_gate(nb::handle gate, const tensor& bias) {
+inline hmoe::score_function read_score(nb::handle options) {
   using score = hmoe::score_function;
+  return field<score>(options, "score",
+                      {{"softmax", score::softmax},
+                       {"sigmoid", score::sigmoid},
+                       {"softmax_of_top_k", score::softmax_of_top_k},
+                       {"sqrt_softplus", score::sqrt_softplus}});
+}
+
+inline hmoe::gates::top_k read_gate(nb::handle gate, const tensor& bias) {
   return {
-      .score = field<score>(gate, "score",
-                            {{"softmax", score::softmax},
-                             {"sigmoid", score::sigmoid},
-                             {"softmax_of_top_k", score::softmax_of_top_k}}),
+      .score = read_score(gate),
       .renormalize = field<bool>(gate, "renormalize"),
       .scale = static_cast<float>(field<double>(gate, "scale")),
       .groups = field<std::int32_t>(gate, "groups"),
       .top_groups = field<std::int32_t>(gate, "top_groups"),
       .group_score = field<hmoe::group_score>(
           gate, "group_score", {{"max", hmoe::group_score::max}, {"sum_top2", hmoe::group_score::sum_top2}}),
-      .bias = vector<float>("bias", bias)};
+      .bias = vector<float>("bias", bias),
+      .bias_on = field<hmoe::bias_target>(
+          gate, "bias_on", {{"scores", hmoe::bias_target::scores}, {"logits", hmoe::bias_target::logits}}),
+      .identity_experts = field<std::int32_t>(gate, "identity_experts"),
+      .skip_experts = field<std::int32_t>(gate, "skip_experts")};
 }
 
 inline hmoe::exchange_options read_exchange(nb::handle options) {

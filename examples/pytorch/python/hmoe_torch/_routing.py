@@ -15,12 +15,15 @@ from ._place import Place, require_matrix
 class Gate:
     """The fields of `hmoe::gates::top_k`."""
 
-    score: Literal["softmax", "sigmoid", "softmax_of_top_k"] = "softmax"
+    score: Literal["softmax", "sigmoid", "softmax_of_top_k", "sqrt_softplus"] = "softmax"
     renormalize: bool = False
     scale: float = 1.0
     groups: int = 1
     top_groups: int = 1
     group_score: Literal["max", "sum_top2"] = "max"
+    bias_on: Literal["scores", "logits"] = "scores"
+    identity_experts: int = 0
+    skip_experts: int = 0
 
 
 MIXTRAL = Gate(renormalize=True)
