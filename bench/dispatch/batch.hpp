@@ -48,7 +48,7 @@ struct token_batch {
 
   /// Of a token on its way out.
   std::int64_t wire_bytes() const {
-    return settings.fp8() ? work.fp8_rows().bytes : settings.hidden * std::int64_t{sizeof(T)};
+    return settings.quantizes() ? work.packed_rows().bytes : settings.hidden * std::int64_t{sizeof(T)};
   }
 
   /// For this layer on one rank; `exchange` is left to the caller.
@@ -60,7 +60,7 @@ struct token_batch {
             .summation = settings.combine == "by-choice" ? summation::by_choice : summation::by_node,
             .sizing = settings.fixed ? sizing::fixed : sizing::exact,
             // `combine` copies the experts' own rows into an inbox.
-            .inboxes = (settings.fp8() || settings.backward ? 2 : 1) + (settings.own_rows ? 1 : 0)};
+            .inboxes = (settings.quantizes() || settings.backward ? 2 : 1) + (settings.own_rows ? 1 : 0)};
   }
 
   rank_context& context;

@@ -29,14 +29,14 @@ class token_exchange {
   virtual void combine() = 0;
   virtual void synchronize() = 0;
 
-  /// What arrived. With FP8, only room for as many rows.
+  /// What arrived. If quantised, only room for as many rows.
   virtual matrix_view<T> rows() const = 0;
   /// Where the experts write: over `rows()`, or with `--own-rows` a buffer that no other rank can reach.
   matrix_view<T> outputs() const {
     const matrix_view<T> arrived = rows();
     return own_rows_.view().size == 0 ? arrived : own_rows_.matrix(arrived.columns).slice(0, arrived.rows);
   }
-  /// Packed rows, with FP8.
+  /// Packed rows, if quantised.
   virtual const std::byte* quantized_rows() const = 0;
   /// The experts of `offsets()`, which is on the host and ends with the number of rows.
   virtual std::span<const std::int32_t> experts() const = 0;
@@ -81,26 +81,26 @@ class library_exchange final : public token_exchange<T> {
       plan_ = {};
       if (path_ == dispatch_path::planned) plan_ = moe_.plan(batch_.chosen());
     }
-    if (batch_.settings.fp8())
-      send_quantized(batch_.chosen(), batch_.rows(batch_.x));
+    if (quantizes())
+      send_quantized(batch_.chosen(), quantize(batch_.rows(batch_.x), format_));
     else
       send(batch_.chosen(), batch_.rows(batch_.x));
   }
   void combine() override {
     if (path_ == dispatch_path::tokens)
-      moe_.combine_tokens(plan_, this->outputs(), batch_.rows(batch_.y));
+      moe_.combine_tokens(plan_, this->outputs(), batch_.rows(batch_.y), {}, combine_format_);
     else
-      moe_.combine(plan_, this->outputs(), batch_.rows(batch_.y));
+      moe_.combine(plan_, this->outputs(), batch_.rows(batch_.y), {}, combine_format_);
   }
   void synchronize() override { moe_.synchronize(); }
 
   matrix_view<T> rows() const override {
-    return path_ == dispatch_path::tokens && !batch_.settings.fp8() ? tokens_.rows() : arrived_.rows();
+    return path_ == dispatch_path::tokens && !quantizes() ? tokens_.rows() : arrived_.rows();
   }
   const std::byte* quantized_rows() const override {
-    const matrix_view<float8_e4m3> codes =
+    const matrix_view<std::byte> codes =
         path_ == dispatch_path::tokens ? quantized_tokens_.rows() : quantized_.rows();
-    return reinterpret_cast<const std::byte*>(codes.data);
+    return codes.data;
   }
   std::span<const std::int32_t> experts() const override { return moe_.local_experts(); }
   std::span<const std::int32_t> offsets() override {
@@ -110,7 +110,7 @@ class library_exchange final : public token_exchange<T> {
 
   std::optional<token_choices> choices_of_rows() const override {
     if (path_ != dispatch_path::tokens) return std::nullopt;
-    if (batch_.settings.fp8()) return token_choices{quantized_tokens_.slots(), quantized_tokens_.weights()};
+    if (quantizes()) return token_choices{quantized_tokens_.slots(), quantized_tokens_.weights()};
     return token_choices{tokens_.slots(), tokens_.weights()};
   }
 
@@ -125,6 +125,8 @@ class library_exchange final : public token_exchange<T> {
   }
 
  private:
+  bool quantizes() const { return format_ != row_format::none; }
+
   void send(const routing& chosen, matrix_view<T> x) {
     if (path_ == dispatch_path::tokens) {
       plan_ = (tokens_ = moe_.dispatch_tokens(chosen, x)).plan();
@@ -136,14 +138,14 @@ class library_exchange final : public token_exchange<T> {
     }
   }
 
-  void send_quantized(const routing& chosen, matrix_view<T> x) {
+  void send_quantized(const routing& chosen, const tokens_to_quantize<T>& x) {
     if (path_ == dispatch_path::tokens) {
-      plan_ = (quantized_tokens_ = moe_.dispatch_tokens_fp8(chosen, x)).plan();
+      plan_ = (quantized_tokens_ = moe_.dispatch_tokens(chosen, x)).plan();
     } else if (path_ == dispatch_path::planned) {
-      quantized_ = moe_.dispatch_fp8(plan_, x);
+      quantized_ = moe_.dispatch(plan_, x);
     } else {
       quantized_ =
-          path_ == dispatch_path::shared ? moe_.dispatch_shared_fp8(chosen, x) : moe_.dispatch_fp8(chosen, x);
+          path_ == dispatch_path::shared ? moe_.dispatch_shared(chosen, x) : moe_.dispatch(chosen, x);
       plan_ = quantized_.plan();
     }
     arrived_ = moe_.lease(plan_, batch_.settings.hidden);
@@ -152,13 +154,15 @@ class library_exchange final : public token_exchange<T> {
   const token_batch<T, Executor>& batch_;
   dispatcher<T, Executor> moe_;
   dispatch_path path_;
+  row_format format_ = batch_.settings.format();
+  row_format combine_format_ = batch_.settings.combine_format();
   bool plans_once_;
   plan plan_;
   inbox<T> arrived_;
-  inbox<float8_e4m3> quantized_;
+  inbox<std::byte> quantized_;
   inbox<T> gradient_;
   token_inbox<T> tokens_;
-  token_inbox<float8_e4m3> quantized_tokens_;
+  token_inbox<std::byte> quantized_tokens_;
   std::vector<std::int32_t> fixed_offsets_;
 };
 
@@ -181,7 +185,7 @@ class baseline_exchange final : public token_exchange<T> {
         ranks_(batch.context.size()),
         most_local_(std::ssize(even_.experts_of(0))),
         row_bytes_(batch.settings.hidden * std::int64_t{sizeof(T)}),
-        packed_bytes_(batch.work.fp8_rows().bytes),
+        packed_bytes_(batch.work.packed_rows().bytes),
         by_source_(batch.exec, most_rows * std::max(row_bytes_, packed_bytes_)),
         quantized_(batch.exec, most_rows * packed_bytes_),
         rows_(batch.exec, most_rows * batch.settings.hidden),
@@ -197,7 +201,7 @@ class baseline_exchange final : public token_exchange<T> {
     sorted_.dispatch();
     exchange_counts();
     lists_used_ = 0;
-    if (batch_.settings.fp8())
+    if (batch_.settings.quantizes())
       send_out(sorted_.quantized_rows(), quantized_.data(), packed_bytes_);
     else
       send_out(sorted_.rows().data, rows_.data(), row_bytes_);

@@ -42,10 +42,17 @@ void add_flags(tool& command, layer_settings& settings, std::string& model) {
   const std::map<std::string, std::string> types{{"bfloat16", "bf16"}, {"fp16", "f16"}, {"float16", "f16"},
                                                  {"half", "f16"},      {"fp32", "f32"}, {"float32", "f32"},
                                                  {"float", "f32"}};
-  flags.add_option("--dtype", settings.dtype, "Of rows; fp8 quantises bf16 on the way out")
+  std::vector<std::string> dtypes{"bf16", "f16", "f32"};
+  for (const row_format format : quantized_formats) dtypes.emplace_back(name_of(format));
+  flags.add_option("--dtype", settings.dtype, "Of rows; from fp8 on, bf16 is quantised on the way out")
       ->transform(CLI::Transformer(types).description(""))
-      ->check(CLI::IsMember({"bf16", "f16", "f32", "fp8"}))
+      ->check(CLI::IsMember(dtypes))
       ->capture_default_str();
+  flags
+      .add_option("--combine-dtype", settings.combine_dtype,
+                  "Of the sums that return between nodes; the rows' own type by default")
+      ->transform(CLI::Transformer(types).description(""))
+      ->check(CLI::IsMember(dtypes));
   flags.add_option("--skew", settings.skew, "Zipf's exponent for the experts' popularity; 0 is uniform")
       ->check(CLI::Range(0.0, most_skew))
       ->capture_default_str();
@@ -119,7 +126,7 @@ array<float> take_logits(layer_settings& settings, const model_shape* model, con
 void check_mpi_rival(const std::string& name, const layer_settings& settings, const job_settings& job) {
   if (job.transport != "mpi" || job.on_gpu())
     refuse("--algorithm ", name, " is plain MPI on the host; it needs --transport mpi and --device host.");
-  if (settings.fp8()) refuse("--algorithm ", name, " does not quantise; use --dtype bf16, f16 or f32.");
+  if (settings.quantizes()) refuse("--algorithm ", name, " does not quantise; use --dtype bf16, f16 or f32.");
   if (settings.backward) refuse("--algorithm ", name, " has no backward pass; compare with baseline.");
 }
 
@@ -140,8 +147,17 @@ void complete(layer_settings& settings, const std::string& model, const job_sett
     refuse("--tokens is ", settings.tokens, "; it must be from 0 to ", most, ".");
   if (!(settings.skew >= 0)) refuse("--skew is ", settings.skew, "; it must be a number from 0 up.");
   if (settings.graph && !job.on_gpu()) refuse("--graph needs --device cuda.");
-  if (settings.fp8() && settings.expert_width > 0)
-    refuse("--expert-width has no FP8 experts; use --dtype bf16.");
+  if (settings.quantizes() && settings.expert_width > 0)
+    refuse("--expert-width has no quantised experts; use --dtype bf16.");
+  if (settings.combine_format() == row_format::none) {
+    const std::string plain = settings.quantizes() ? "bf16" : settings.dtype;
+    if (!settings.combine_dtype.empty() && settings.combine_dtype != plain)
+      refuse("--combine-dtype is ", settings.combine_dtype, ", but the experts' rows are ", plain,
+             "; give that, or a quantised format.");
+    settings.combine_dtype = plain;
+  } else if (settings.combine == "by-choice" || settings.expert_width > 0) {
+    refuse("a quantised --combine-dtype cannot have --combine by-choice or --expert-width.");
+  }
   if (settings.own_rows && settings.has_optimizations())
     refuse(
         "--own-rows is for the plain layer; with --parts, --shadow or --replicas the experts write an "
@@ -213,6 +229,7 @@ json to_json(const layer_settings& settings) {
           {"hidden", settings.hidden},
           {"tokens", settings.tokens},
           {"dtype", settings.dtype},
+          {"combine_dtype", settings.combine_dtype},
           {"combine", settings.combine},
           {"path", settings.path_name},
           {"skew", settings.skew},

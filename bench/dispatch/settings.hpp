@@ -1,13 +1,22 @@
 // What hmoe-dispatch is asked, and what it finds.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "common/job.hpp"
 
 namespace hmoe::bench {
+
+/// `none` for any other name.
+inline row_format format_named(const std::string& name) {
+  const auto found = std::ranges::find(quantized_formats, name,
+                                       [](row_format format) { return std::string_view(name_of(format)); });
+  return found == quantized_formats.end() ? row_format::none : *found;
+}
 
 struct layer_settings {
   std::int64_t experts = 0;
@@ -15,6 +24,7 @@ struct layer_settings {
   std::int64_t hidden = 0;
   std::int64_t tokens = 128;
   std::string dtype = "bf16";
+  std::string combine_dtype;  // empty if the sums return in the rows' type
   std::string combine = "by-node";
   std::string path_name = "planned";
   double skew = 0;
@@ -36,7 +46,9 @@ struct layer_settings {
   double flops_per_second = 0;  // 0: measured
   double bytes_per_second = 0;
 
-  bool fp8() const { return dtype == "fp8"; }
+  row_format format() const { return format_named(dtype); }
+  row_format combine_format() const { return format_named(combine_dtype); }
+  bool quantizes() const { return format() != row_format::none; }
   dispatch_path path() const {
     if (path_name == "planned") return dispatch_path::planned;
     if (path_name == "direct") return dispatch_path::direct;

@@ -1,7 +1,6 @@
 // One algorithm in the comparison: how it is built, timed and checked.
 #pragma once
 
-#include <bit>
 #include <deque>
 #include <functional>
 #include <memory>
@@ -93,7 +92,10 @@ class timed_algorithm {
   std::shared_ptr<token_exchange<T>> use_library(dispatcher_options options, const placement& where) {
     const auto predict = [&] {
       return dispatch_traffic<T>(options, batch_.work.ids_by_rank(),
-                                 {.placement = where, .fp8 = settings_.fp8(), .path = settings_.path()});
+                                 {.placement = where,
+                                  .path = settings_.path(),
+                                  .format = settings_.format(),
+                                  .combine_format = settings_.combine_format()});
     };
     options.max_inbox_rows = std::max<std::int64_t>(1, std::ranges::max(predict().rank_rows));
     auto moe = context_.template make_dispatcher<T>(batch_.exec, options);
@@ -151,7 +153,7 @@ class timed_algorithm {
   }
 
   std::vector<T> arrivals(std::int64_t rows) const {
-    if (settings_.fp8()) return dequantized(rows);
+    if (settings_.quantizes()) return dequantized(rows);
     return download(batch_.exec, vector_view{exchange_->rows().data, rows * settings_.hidden});
   }
 
@@ -191,14 +193,10 @@ class timed_algorithm {
   }
 
   std::vector<T> dequantized(std::int64_t rows) const {
-    const fp8_layout& packed = batch_.work.fp8_rows();
-    const std::vector<std::byte> bytes =
-        download(batch_.exec, vector_view{exchange_->quantized_rows(), rows * packed.bytes});
-    return tabulate<T>(rows, settings_.hidden, [&](std::int64_t row, std::int64_t column) {
-      const std::byte* const start = &bytes[row * packed.bytes];
-      return static_cast<float>(std::bit_cast<float8_e4m3>(start[column])) *
-             reinterpret_cast<const float*>(start + packed.scales_offset)[column / fp8_group];
-    });
+    const std::vector<float> values = batch_.work.decoded(download(
+        batch_.exec, vector_view{exchange_->quantized_rows(), rows * batch_.work.packed_rows().bytes}));
+    return tabulate<T>(1, std::ssize(values),
+                       [&](std::int64_t /*row*/, std::int64_t i) { return values[i]; });
   }
 
   /// The plain layer against the definition, and the optimized one against the plain one.

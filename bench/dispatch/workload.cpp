@@ -57,17 +57,23 @@ std::vector<std::int64_t> find_part_starts(const layer_settings& settings, std::
   return starts;
 }
 
+dispatcher<bfloat16, host_executor> single_expert(std::int64_t hidden) {
+  return make_dispatcher<bfloat16>(host_executor(),
+                                   {.experts = 1, .top_k = 1, .hidden = hidden, .max_tokens = 1});
+}
+
 /// Dispatches one token, and looks at its inbox.
-fp8_layout find_fp8_layout(std::int64_t hidden) {
-  auto moe = make_dispatcher<bfloat16>(host_executor(),
-                                       {.experts = 1, .top_k = 1, .hidden = hidden, .max_tokens = 1});
+packed_layout find_packed_layout(row_format format, std::int64_t hidden) {
+  auto moe = single_expert(hidden);
   std::int32_t id = 0;
   float weight = 1;
   const std::vector<bfloat16> token(hidden);
-  const inbox<float8_e4m3> packed =
-      moe.dispatch_fp8(moe.plan(routing{{&id, 1, 1}, {&weight, 1, 1}}), matrix_view{token.data(), 1, hidden});
-  return {.scales_offset = reinterpret_cast<const float8_e4m3*>(packed.scales().data) - packed.rows().data,
-          .bytes = packed.rows().stride};
+  const coded_inbox packed = moe.dispatch(moe.plan(routing{{&id, 1, 1}, {&weight, 1, 1}}),
+                                          quantize(matrix_view{token.data(), 1, hidden}, format));
+  const coded_rows row = packed.coded();
+  return {row.codes.columns,      row.scales.data - row.codes.data,
+          row.scales.columns,     as_bytes(row.row_scales).data - row.codes.data,
+          row.row_scales.columns, row.codes.stride};
 }
 
 /// One message between each pair of ranks that has `bytes(from, to)` to send.
@@ -91,6 +97,7 @@ traffic direct_traffic(const topology& nodes, const Bytes& bytes) {
 workload::workload(rank_context& context, const layer_settings& settings)
     : settings_(settings),
       nodes_(context.nodes()),
+      nvfp4_(settings.format() == row_format::nvfp4),
       rank_(settings.path() == dispatch_path::shared ? 0 : context.rank()),
       ids_(context.gather(settings.logits.empty() ? draw_ids(settings, rank_)
                                                   : cycle_recorded_ids(settings, rank_))),
@@ -99,7 +106,22 @@ workload::workload(rank_context& context, const layer_settings& settings)
                 ? placement::even(settings.experts, context.size())
                 : balanced_placement(loads_, nodes_, {.slots = settings.experts + settings.replicas})),
       part_starts_(find_part_starts(settings, most_tokens_of_a_part())),
-      fp8_rows_(settings.fp8() ? find_fp8_layout(settings.hidden) : fp8_layout{}) {}
+      packed_rows_(settings.quantizes() ? find_packed_layout(settings.format(), settings.hidden)
+                                        : packed_layout{}) {}
+
+std::vector<float> workload::decoded(const std::vector<std::byte>& packed) const {
+  const packed_layout& at = packed_rows_;
+  const std::int64_t rows = std::ssize(packed) / at.bytes;
+  std::vector<float> values(rows * settings_.hidden);
+  if (rows == 0) return values;
+  const coded_rows parts{{packed.data(), rows, at.code_bytes, at.bytes},
+                         {packed.data() + at.scales_offset, rows, at.scale_bytes, at.bytes},
+                         {reinterpret_cast<const float*>(packed.data() + at.row_scales_offset), rows,
+                          at.row_scales, at.bytes / std::int64_t{sizeof(float)}},
+                         settings_.format()};
+  single_expert(settings_.hidden).decode(parts, matrix_view{values.data(), rows, settings_.hidden});
+  return values;
+}
 
 std::vector<std::int32_t> workload::own_ids() const {
   const std::int64_t count = settings_.tokens * settings_.top_k;
@@ -180,7 +202,9 @@ float workload::weight(std::int64_t token, std::int64_t choice) const {
 
 float workload::token_value(std::int64_t token, std::int64_t column) const {
   constexpr std::array values{-2.0F, -1.0F, -0.5F, -0.25F, 0.25F, 0.5F, 1.0F, 2.0F};
-  return values[mix(mix(rank_, token), column) % values.size()];
+  const float value = values[mix(mix(rank_, token), column) % values.size()];
+  // NVFP4 makes a block's largest value 6, and has no code for an eighth of that.
+  return std::abs(value) == values[4] && nvfp4_ ? 2 * value : value;
 }
 
 float workload::mark(std::int32_t expert, std::int64_t column) {
@@ -189,8 +213,6 @@ float workload::mark(std::int32_t expert, std::int64_t column) {
 }
 
 std::int64_t workload::wrong_marked_tokens(const std::vector<float>& output) const {
-  // Only sums of very many choices round, by a few of bfloat16's last places.
-  const float slack = static_cast<float>(settings_.top_k) / 256;
   std::int64_t wrong = 0;
   std::vector<float> factors(settings_.hidden);
   for (std::int64_t token = 0; token < settings_.tokens; ++token) {
@@ -201,14 +223,31 @@ std::int64_t workload::wrong_marked_tokens(const std::vector<float>& output) con
       for (std::int64_t column = 0; column < settings_.hidden; ++column)
         factors[column] += factor * mark(expert, column);
     }
-    bool right = true;
-    for (std::int64_t column = 0; column < settings_.hidden; ++column) {
-      right &= std::abs(output[token * settings_.hidden + column] / token_value(token, column) -
-                        factors[column]) <= slack;
-    }
-    wrong += right ? 0 : 1;
+    wrong += is_near(&output[token * settings_.hidden], factors, token) ? 0 : 1;
   }
   return wrong;
+}
+
+bool workload::is_near(const float* output, const std::vector<float>& factors, std::int64_t token) const {
+  // Only sums of very many choices round, by a few of bfloat16's last places, and so do int8's codes.
+  const float slack = static_cast<float>(settings_.top_k) / 256;
+  bool all_near = true;
+  double squared_error = 0;
+  double squared_token = 0;
+  for (std::int64_t column = 0; column < settings_.hidden; ++column) {
+    const float value = token_value(token, column);
+    const float error = output[column] / value - factors[column];
+    all_near &= std::abs(error) <= slack;
+    squared_error += error * value * error * value;
+    squared_token += value * value;
+  }
+  const row_format back = settings_.combine_format();
+  if (back == row_format::none) return all_near;
+  // A quantised sum is off by up to half a step of its codes, at the size of the largest sum there can be.
+  const double half_step = back == row_format::mxfp4 || back == row_format::nvfp4 ? 0x1p-2 : 0x1p-4;
+  double weights = 0;
+  for (std::int64_t choice = 0; choice < settings_.top_k; ++choice) weights += weight(token, choice);
+  return std::sqrt(squared_error) <= (half_step * weights + slack) * std::sqrt(squared_token);
 }
 
 float workload::parameter(std::int32_t expert, std::int64_t index) const {

@@ -8,9 +8,13 @@
 
 namespace hmoe::bench {
 
-/// How the library packs a row in FP8: its values, and then its scales.
-struct fp8_layout {
+/// Where the library puts the parts of a quantised row.
+struct packed_layout {
+  std::int64_t code_bytes = 0;
   std::int64_t scales_offset = 0;
+  std::int64_t scale_bytes = 0;
+  std::int64_t row_scales_offset = 0;
+  std::int64_t row_scales = 0;
   std::int64_t bytes = 0;
 };
 
@@ -23,8 +27,10 @@ class workload {
   std::vector<matrix_view<const std::int32_t>> ids_by_rank() const;
   /// Each rank's ids in one part of the pipeline.
   std::vector<matrix_view<const std::int32_t>> ids_of_part(int part) const;
-  /// All zeros unless the rows travel in FP8.
-  const fp8_layout& fp8_rows() const { return fp8_rows_; }
+  /// All zeros unless the rows are quantised.
+  const packed_layout& packed_rows() const { return packed_rows_; }
+  /// The values of such rows, which are in host memory.
+  std::vector<float> decoded(const std::vector<std::byte>& packed) const;
   /// What lets `plan_parts` cut as it prefers.
   std::int64_t most_tokens_of_a_part() const {
     return ceil_div(settings_.tokens, std::max(settings_.parts - 1, 1));
@@ -46,7 +52,7 @@ class workload {
   /// Each expert's rank, with the even placement.
   std::vector<int> even_owners() const;
 
-  // Powers of two and their negatives: exact in every type, FP8 included, and so are their sums.
+  // Powers of two and their negatives: exact in every type and all formats but int8, and so are their sums.
   float weight(std::int64_t token, std::int64_t choice) const;
   float token_value(std::int64_t token, std::int64_t column) const;
   float output_gradient(std::int64_t token, std::int64_t column) const {
@@ -64,18 +70,20 @@ class workload {
   std::int64_t wrong_layer_tokens(const std::vector<float>& output, double precision) const;
 
  private:
+  bool is_near(const float* output, const std::vector<float>& factors, std::int64_t token) const;
   std::int32_t id(std::int64_t token, std::int64_t choice) const {
     return ids_[(rank_ * settings_.tokens + token) * settings_.top_k + choice];
   }
 
   const layer_settings& settings_;
   const topology& nodes_;
+  bool nvfp4_;
   int rank_;  // whose batch this rank has
   std::vector<std::int32_t> ids_;
   std::vector<double> loads_;
   placement base_;
   std::vector<std::int64_t> part_starts_;
-  fp8_layout fp8_rows_;
+  packed_layout packed_rows_;
 };
 
 /// How many runs of `width` values differ from the expected ones by more than rounding.

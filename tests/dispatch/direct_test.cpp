@@ -88,6 +88,8 @@ TEST_F(Direct, AnOverflowComesBackWithTheCombineOnEveryRank) {
     EXPECT_TRUE(
         fails_with(errc::overflow, {"rank 2", "needs 4 rows"}, [&] { crowded.bring_back(moe, arrived); }));
     EXPECT_TRUE(crowded.all_nan());
+    std::ignore = moe.begin_combine(arrived.plan(), arrived.rows(), crowded.y.matrix(1));
+    EXPECT_TRUE(fails_with(errc::overflow, {"rank 2"}, [&] { moe.synchronize(); }));
     const inbox<float> mine = shared.send(moe, path::shared);
     EXPECT_TRUE(
         fails_with(errc::overflow, {"rank 2", "needs 3 rows"}, [&] { shared.bring_back(moe, mine); }));
@@ -127,6 +129,10 @@ TEST_F(Direct, RanksThatDoNotShareTheirBatchFailTogether) {
       EXPECT_TRUE(fails_with(errc::disagreement, {"tag"}, [&] { run(same, culprit ? 1 : 0); }));
       EXPECT_TRUE(same.all_nan());
       EXPECT_TRUE(refuses({"rank 2"}, [&] { run(bad, 0); }));
+      if (culprit) {
+        EXPECT_TRUE(
+            refuses({"tokens has the shape"}, [&] { moe.dispatch_shared(same.chosen(), same.x.matrix(2)); }));
+      }
       same.check(moe, path::shared);
     });
   }

@@ -43,9 +43,8 @@ void check_fp8(const executor& exec, thread_transport& world, const layer_case& 
   std::vector<std::vector<float>> rows;
   quantized_rows own, expected;
   for (int token = 0; token < layer.tokens[rank]; ++token)
-    own.append(rows.emplace_back(wide_ranging_row<T>(rank % layer.sources(), token, width)));
-  const auto origins = layer.way == path::tokens ? layer.tokens_of(moe.local_experts())
-                                                 : layer.inbox_of(moe.local_experts()).rows;
+    own.append(rows.emplace_back(wide_ranging_row<T>(rank, token, width)));
+  const auto origins = layer.inbox_of(moe.local_experts()).rows;
   for (const layer_case::origin from : origins) {
     if (from.rank >= 0) expected.append(wide_ranging_row<T>(from.rank, from.token, width));
     if (from.rank >= 0) continue;
@@ -69,15 +68,7 @@ void check_fp8(const executor& exec, thread_transport& world, const layer_case& 
                                        width};
   const matrix_view<float> given_scales = scales.matrix(fp8_scales(width));
   const routing chosen = inputs.chosen();
-  if (layer.way == path::tokens) {
-    expect_inbox(layer.split ? moe.begin_dispatch_tokens_fp8(chosen, x.view()).wait()
-                             : moe.dispatch_tokens_fp8(chosen, x.view()));
-    expect_inbox(moe.dispatch_tokens_fp8(chosen, given, given_scales));
-  } else if (layer.way == path::shared) {
-    expect_inbox(layer.split ? moe.begin_dispatch_shared_fp8(chosen, x.view()).wait()
-                             : moe.dispatch_shared_fp8(chosen, x.view()));
-    expect_inbox(moe.dispatch_shared_fp8(chosen, given, given_scales));
-  } else if (layer.way == path::direct) {
+  if (layer.way == path::direct) {
     expect_inbox(layer.split ? moe.begin_dispatch_fp8(chosen, x.view()).wait()
                              : moe.dispatch_fp8(chosen, x.view()));
     expect_inbox(moe.dispatch_fp8(chosen, given, given_scales));
@@ -94,7 +85,7 @@ TEST_F(Fp8, RowsOfAnyWidthArriveWithTheDefinitionsBits) {
   for (const int width : {1, 15, 127, 128, 129, 256, 520, 1000, 1024, on_gpu ? 1032 : 8400}) {
     for (int repeat = 0; repeat < (on_gpu ? 1 : 4); ++repeat) {
       ++seed;
-      layer_case layer = random_layer(seed).on(static_cast<path>(seed % 4));
+      layer_case layer = random_layer(seed).on(seed % 2 == 0 ? path::planned : path::direct);
       layer.options.hidden = width;
       layer.options.weighting = weighting::output;
       SCOPED_TRACE(layer.describe());

@@ -18,6 +18,7 @@ class float_format {
     }
   }
   static float_format e4m3() { return {3, 7, 0x7f}; }
+  static float_format e2m1() { return {1, 1, 8}; }
 
   const std::vector<double>& values() const { return values_; }
 

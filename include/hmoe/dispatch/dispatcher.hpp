@@ -2,6 +2,7 @@
 /// Moves tokens to their experts and back.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -87,24 +88,33 @@ class dispatcher {
     engine()->perform(made, {operation::dispatch, tokens, rows});
   }
 
-  /// As `dispatch`, but quantises to FP8 on the way out. It refuses `weighting::input`.
+  /// As `dispatch`, for `quantize(tokens, format)`, which is done on the way out, or for `coded_rows`, which
+  /// travel as they are. The inbox's `coded()` gives what arrives. It refuses `weighting::input`.
+  template <detail::coded_tokens<T> Coded>
+  coded_inbox dispatch(const hmoe::plan& made, const Coded& tokens) {
+    return deliver<std::byte>(made, detail::dispatch_of(tokens));
+  }
+
+  /// As above, in `row_format::fp8`, and with typed views of the codes and scales.
   inbox<float8_e4m3> dispatch_fp8(const hmoe::plan& made, input_rows<T> tokens) {
-    return deliver<float8_e4m3>(made, {operation::dispatch_quantizing, tokens});
+    return deliver<float8_e4m3>(made, detail::dispatch_of(quantize(tokens, row_format::fp8)));
   }
 
   /// Sends rows that are already quantised, with their `[tokens, fp8_scales(hidden)]` scales.
   inbox<float8_e4m3> dispatch_fp8(const hmoe::plan& made, matrix_view<const float8_e4m3> codes,
                                   matrix_view<const float> scales) {
-    return deliver<float8_e4m3>(made, {operation::dispatch_quantized, codes, std::nullopt, scales});
+    return deliver<float8_e4m3>(made, detail::dispatch_of(codes, scales));
   }
 
   /// `output[t]` becomes the weighted sum of token t's `rows`, plus `addend[t]` if given, which may be
   /// `output` itself. `rows` are in the inbox's order, of any type and width up to `max_row_bytes`. With
   /// windows, rows that are not an inbox's cost one more copy. Another plan's inbox is refused, as is one
-  /// that was let go.
+  /// that was let go. With a format for `between_nodes`, the partial sums that cross the network are
+  /// quantised.
   template <element U>
-  void combine(const hmoe::plan& made, input_rows<U> rows, matrix_view<U> output, input_rows<U> addend = {}) {
-    engine()->perform(made, {operation::combine, output, rows, addend});
+  void combine(const hmoe::plan& made, input_rows<U> rows, matrix_view<U> output, input_rows<U> addend = {},
+               row_format between_nodes = row_format::none) {
+    engine()->perform(made, {operation::combine, output, rows, addend, {}, {.format = between_nodes}});
   }
 
   /// Local. An inbox whose rows are not yet written, for experts' output that combine should read in place.
@@ -128,11 +138,18 @@ class dispatcher {
     return start(path::direct, chosen, tag, {operation::dispatch, tokens}, false).template arrivals<T>();
   }
 
-  /// As `dispatch`, but quantises to FP8.
+  /// As above, for `quantize(...)` or `coded_rows`.
+  template <detail::expert_id Id, detail::coded_tokens<T> Coded>
+  coded_inbox dispatch(const basic_routing<Id>& chosen, const Coded& tokens, std::uint32_t tag = 0) {
+    return start(path::direct, chosen, tag, detail::dispatch_of(tokens), false)
+        .template arrivals<std::byte>();
+  }
+
+  /// As the planned `dispatch_fp8`, with a routing.
   template <detail::expert_id Id>
   inbox<float8_e4m3> dispatch_fp8(const basic_routing<Id>& chosen, input_rows<T> tokens,
                                   std::uint32_t tag = 0) {
-    return start(path::direct, chosen, tag, {operation::dispatch_quantizing, tokens}, false)
+    return start(path::direct, chosen, tag, detail::dispatch_of(quantize(tokens, row_format::fp8)), false)
         .template arrivals<float8_e4m3>();
   }
 
@@ -140,8 +157,7 @@ class dispatcher {
   template <detail::expert_id Id>
   inbox<float8_e4m3> dispatch_fp8(const basic_routing<Id>& chosen, matrix_view<const float8_e4m3> codes,
                                   matrix_view<const float> scales, std::uint32_t tag = 0) {
-    return start(path::direct, chosen, tag, {operation::dispatch_quantized, codes, std::nullopt, scales},
-                 false)
+    return start(path::direct, chosen, tag, detail::dispatch_of(codes, scales), false)
         .template arrivals<float8_e4m3>();
   }
 
@@ -160,23 +176,12 @@ class dispatcher {
         start(path::tokens, chosen, tag, {operation::dispatch, tokens}, false).template arrivals<T>());
   }
 
-  /// As `dispatch_tokens`, but quantises to FP8.
-  template <detail::expert_id Id>
-  token_inbox<float8_e4m3> dispatch_tokens_fp8(const basic_routing<Id>& chosen, input_rows<T> tokens,
-                                               std::uint32_t tag = 0) {
-    return token_inbox<float8_e4m3>(
-        start(path::tokens, chosen, tag, {operation::dispatch_quantizing, tokens}, false)
-            .template arrivals<float8_e4m3>());
-  }
-
-  /// As above, for rows that are already quantised.
-  template <detail::expert_id Id>
-  token_inbox<float8_e4m3> dispatch_tokens_fp8(const basic_routing<Id>& chosen,
-                                               matrix_view<const float8_e4m3> codes,
-                                               matrix_view<const float> scales, std::uint32_t tag = 0) {
-    return token_inbox<float8_e4m3>(
-        start(path::tokens, chosen, tag, {operation::dispatch_quantized, codes, std::nullopt, scales}, false)
-            .template arrivals<float8_e4m3>());
+  /// As above, for `quantize(...)` or `coded_rows`.
+  template <detail::expert_id Id, detail::coded_tokens<T> Coded>
+  token_inbox<std::byte> dispatch_tokens(const basic_routing<Id>& chosen, const Coded& tokens,
+                                         std::uint32_t tag = 0) {
+    return token_inbox<std::byte>(
+        start(path::tokens, chosen, tag, detail::dispatch_of(tokens), false).template arrivals<std::byte>());
   }
 
   /// `output[t]` becomes the sum of token t's rows of `sums` on all ranks, plus `addend[t]` if given. `sums`
@@ -184,8 +189,8 @@ class dispatcher {
   /// `summation::by_choice`.
   template <element U>
   void combine_tokens(const hmoe::plan& made, input_rows<U> sums, matrix_view<U> output,
-                      input_rows<U> addend = {}) {
-    engine()->perform(made, {operation::combine_tokens, output, sums, addend});
+                      input_rows<U> addend = {}, row_format between_nodes = row_format::none) {
+    engine()->perform(made, {operation::combine_tokens, output, sums, addend, {}, {.format = between_nodes}});
   }
 
   /// For ranks that all hold the same tokens and routing: each takes the rows of its own experts, and nothing
@@ -197,22 +202,11 @@ class dispatcher {
     return start(path::shared, chosen, tag, {operation::dispatch, tokens}, false).template arrivals<T>();
   }
 
-  /// As `dispatch_shared`, but quantises to FP8.
-  template <detail::expert_id Id>
-  inbox<float8_e4m3> dispatch_shared_fp8(const basic_routing<Id>& chosen, input_rows<T> tokens,
-                                         std::uint32_t tag = 0) {
-    return start(path::shared, chosen, tag, {operation::dispatch_quantizing, tokens}, false)
-        .template arrivals<float8_e4m3>();
-  }
-
-  /// As above, for rows that are already quantised.
-  template <detail::expert_id Id>
-  inbox<float8_e4m3> dispatch_shared_fp8(const basic_routing<Id>& chosen,
-                                         matrix_view<const float8_e4m3> codes,
-                                         matrix_view<const float> scales, std::uint32_t tag = 0) {
-    return start(path::shared, chosen, tag, {operation::dispatch_quantized, codes, std::nullopt, scales},
-                 false)
-        .template arrivals<float8_e4m3>();
+  /// As above, for `quantize(...)` or `coded_rows`.
+  template <detail::expert_id Id, detail::coded_tokens<T> Coded>
+  coded_inbox dispatch_shared(const basic_routing<Id>& chosen, const Coded& tokens, std::uint32_t tag = 0) {
+    return start(path::shared, chosen, tag, detail::dispatch_of(tokens), false)
+        .template arrivals<std::byte>();
   }
 
   /// @}
@@ -296,10 +290,16 @@ class dispatcher {
     return {engine(), made, {operation::dispatch, tokens}};
   }
 
+  /// As above, for `quantize(...)` or `coded_rows`.
+  template <detail::coded_tokens<T> Coded>
+  [[nodiscard]] pending<Executor, std::byte> begin_dispatch(const hmoe::plan& made, const Coded& tokens) {
+    return {engine(), made, detail::dispatch_of(tokens)};
+  }
+
   /// Begins the `dispatch_fp8` that quantises. The result's `wait` gives the inbox.
   [[nodiscard]] pending<Executor, float8_e4m3> begin_dispatch_fp8(const hmoe::plan& made,
                                                                   input_rows<T> tokens) {
-    return {engine(), made, {operation::dispatch_quantizing, tokens}};
+    return {engine(), made, detail::dispatch_of(quantize(tokens, row_format::fp8))};
   }
 
   /// Begins the `dispatch` that takes a routing. The result's `wait` gives the inbox.
@@ -309,12 +309,20 @@ class dispatcher {
     return {engine(), start(path::direct, chosen, tag, {operation::dispatch, tokens}, true)};
   }
 
+  /// As above, for `quantize(...)` or `coded_rows`.
+  template <detail::expert_id Id, detail::coded_tokens<T> Coded>
+  [[nodiscard]] pending<Executor, std::byte> begin_dispatch(const basic_routing<Id>& chosen,
+                                                            const Coded& tokens, std::uint32_t tag = 0) {
+    return {engine(), start(path::direct, chosen, tag, detail::dispatch_of(tokens), true)};
+  }
+
   /// Begins the `dispatch_fp8` that takes a routing and quantises. The result's `wait` gives the inbox.
   template <detail::expert_id Id>
   [[nodiscard]] pending<Executor, float8_e4m3> begin_dispatch_fp8(const basic_routing<Id>& chosen,
                                                                   input_rows<T> tokens,
                                                                   std::uint32_t tag = 0) {
-    return {engine(), start(path::direct, chosen, tag, {operation::dispatch_quantizing, tokens}, true)};
+    return {engine(),
+            start(path::direct, chosen, tag, detail::dispatch_of(quantize(tokens, row_format::fp8)), true)};
   }
 
   /// Begins the `dispatch_tokens` that takes a routing. The result's `wait` gives the inbox.
@@ -325,12 +333,11 @@ class dispatcher {
     return {engine(), start(path::tokens, chosen, tag, {operation::dispatch, tokens}, true)};
   }
 
-  /// Begins the `dispatch_tokens_fp8` that takes a routing and quantises. The result's `wait` gives the
-  /// inbox.
-  template <detail::expert_id Id>
-  [[nodiscard]] pending<Executor, float8_e4m3, token_inbox<float8_e4m3>> begin_dispatch_tokens_fp8(
-      const basic_routing<Id>& chosen, input_rows<T> tokens, std::uint32_t tag = 0) {
-    return {engine(), start(path::tokens, chosen, tag, {operation::dispatch_quantizing, tokens}, true)};
+  /// As above, for `quantize(...)` or `coded_rows`.
+  template <detail::expert_id Id, detail::coded_tokens<T> Coded>
+  [[nodiscard]] pending<Executor, std::byte, token_inbox<std::byte>> begin_dispatch_tokens(
+      const basic_routing<Id>& chosen, const Coded& tokens, std::uint32_t tag = 0) {
+    return {engine(), start(path::tokens, chosen, tag, detail::dispatch_of(tokens), true)};
   }
 
   /// Begins the `dispatch_shared` that takes a routing. The result's `wait` gives the inbox.
@@ -340,27 +347,28 @@ class dispatcher {
     return {engine(), start(path::shared, chosen, tag, {operation::dispatch, tokens}, true)};
   }
 
-  /// Begins the `dispatch_shared_fp8` that takes a routing and quantises. The result's `wait` gives the
-  /// inbox.
-  template <detail::expert_id Id>
-  [[nodiscard]] pending<Executor, float8_e4m3> begin_dispatch_shared_fp8(const basic_routing<Id>& chosen,
-                                                                         input_rows<T> tokens,
-                                                                         std::uint32_t tag = 0) {
-    return {engine(), start(path::shared, chosen, tag, {operation::dispatch_quantizing, tokens}, true)};
+  /// As above, for `quantize(...)` or `coded_rows`.
+  template <detail::expert_id Id, detail::coded_tokens<T> Coded>
+  [[nodiscard]] pending<Executor, std::byte> begin_dispatch_shared(const basic_routing<Id>& chosen,
+                                                                   const Coded& tokens,
+                                                                   std::uint32_t tag = 0) {
+    return {engine(), start(path::shared, chosen, tag, detail::dispatch_of(tokens), true)};
   }
 
   /// Begins `combine_tokens`. If `sums` lie in an inbox, the call keeps it alive.
   template <element U>
   [[nodiscard]] pending<Executor> begin_combine_tokens(const hmoe::plan& made, input_rows<U> sums,
-                                                       matrix_view<U> output, input_rows<U> addend = {}) {
-    return {engine(), made, {operation::combine_tokens, output, sums, addend}};
+                                                       matrix_view<U> output, input_rows<U> addend = {},
+                                                       row_format between_nodes = row_format::none) {
+    return {engine(), made, {operation::combine_tokens, output, sums, addend, {}, {.format = between_nodes}}};
   }
 
   /// Begins `combine`. If `rows` lie in an inbox, the call keeps it alive.
   template <element U>
   [[nodiscard]] pending<Executor> begin_combine(const hmoe::plan& made, input_rows<U> rows,
-                                                matrix_view<U> output, input_rows<U> addend = {}) {
-    return {engine(), made, {operation::combine, output, rows, addend}};
+                                                matrix_view<U> output, input_rows<U> addend = {},
+                                                row_format between_nodes = row_format::none) {
+    return {engine(), made, {operation::combine, output, rows, addend, {}, {.format = between_nodes}}};
   }
 
   /// Begins `combine_backward`. The result's `wait` gives the inbox of gradients.
@@ -383,6 +391,28 @@ class dispatcher {
   [[nodiscard]] pending<Executor> begin_dispatch_backward(const hmoe::plan& made, input_rows<T> rows_gradient,
                                                           matrix_view<T> tokens_gradient) {
     return {engine(), made, {operation::dispatch_backward, tokens_gradient, rows_gradient}};
+  }
+
+  /// @}
+  /// @name Quantised rows
+  /// All local, and ordered on the executor's stream. The rows have `hidden` values, and one of hmoe's
+  /// formats.
+  /// @{
+
+  /// Writes each code times its scale to `[rows, hidden]`.
+  template <element U>
+  void decode(const coded_rows& rows, matrix_view<U> output) {
+    engine()->decode(rows, output);
+  }
+
+  /// The size of `arrange_scales`' output. It refuses a layout that cannot hold the format's scales.
+  std::int64_t arranged_bytes(const coded_rows& rows, scale_layout layout) const {
+    return engine()->arranged_bytes(rows, layout);
+  }
+
+  /// Writes the rows' scales in the order that a matrix product reads.
+  void arrange_scales(const coded_rows& rows, scale_layout layout, vector_view<std::byte> output) {
+    engine()->arrange_scales(rows, layout, output);
   }
 
   /// @}

@@ -3,10 +3,12 @@
 #pragma once
 
 #include <concepts>
+#include <cstddef>
 #include <cstdint>
 #include <utility>
 
-#include <hmoe/detail/values/fp8_row.hpp>
+#include <hmoe/core/fp8.hpp>
+#include <hmoe/detail/values/coded_parts.hpp>
 #include <hmoe/detail/values/lease.hpp>
 #include <hmoe/dispatch/plan.hpp>
 
@@ -76,8 +78,9 @@ class inbox {
   /// An empty inbox, to assign to.
   inbox() = default;
   /// @private
-  inbox(hmoe::plan made, detail::lease buffer, matrix_view<T> rows)
-      : plan_(std::move(made)), buffer_(std::move(buffer)), rows_(rows) {}
+  inbox(hmoe::plan made, detail::lease buffer, matrix_view<T> rows, const detail::coded_layout& layout,
+        row_format format)
+      : plan_(std::move(made)), buffer_(std::move(buffer)), rows_(rows), layout_(layout), format_(format) {}
 
   /// The plan that orders the rows.
   const hmoe::plan& plan() const {
@@ -103,9 +106,16 @@ class inbox {
   matrix_view<float> scales() const
     requires std::same_as<T, float8_e4m3>
   {
-    const detail::fp8_row packed{rows_.columns};
-    return {buffer_ ? reinterpret_cast<float*>(rows_.data + packed.scales_offset()) : nullptr, rows().rows,
-            fp8_scales(packed.width), packed.bytes() / std::int64_t{sizeof(float)}};
+    return {buffer_ ? reinterpret_cast<float*>(rows_.data + layout_.scales_offset()) : nullptr, rows().rows,
+            fp8_scales(rows_.columns), layout_.bytes() / std::int64_t{sizeof(float)}};
+  }
+
+  /// For quantised rows: their codes, which are `rows()`, and their scales. Each row's parts lie together, so
+  /// mind the strides.
+  coded_rows coded() const
+    requires(sizeof(T) == 1)
+  {
+    return detail::parts_of(reinterpret_cast<const std::byte*>(rows().data), rows_.rows, layout_, format_);
   }
 
  private:
@@ -117,6 +127,11 @@ class inbox {
   hmoe::plan plan_;
   detail::lease buffer_;
   matrix_view<T> rows_;
+  detail::coded_layout layout_;
+  row_format format_ = row_format::none;
 };
+
+/// What a dispatch of `quantize(...)` or of `coded_rows` gives.
+using coded_inbox = inbox<std::byte>;
 
 }  // namespace hmoe

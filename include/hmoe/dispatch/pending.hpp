@@ -39,7 +39,8 @@ class pending {
     call_ = std::move(other.call_);
     return *this;
   }
-  /// Waits, if `wait` was not called. A failure then shows in the dispatcher's next call.
+  /// Waits, if `wait` was not called. A failure then shows in the dispatcher's next call, or if it
+  /// leaves the dispatcher usable, in `status()`.
   ~pending() { finish_quietly(); }
 
   /// Ends the call, and gives its inbox if it has one. On the host it blocks, with the deadline; on a
@@ -56,7 +57,7 @@ class pending {
  private:
   void finish_quietly() noexcept {
     try {
-      if (engine_) wait();
+      if (engine_) std::exchange(engine_, nullptr)->wait_unseen(std::exchange(call_, {}));
     } catch (...) {  // NOLINT(bugprone-empty-catch): the dispatcher is poisoned, and says why
     }
   }

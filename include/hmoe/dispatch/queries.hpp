@@ -7,6 +7,7 @@
 #include <span>
 #include <utility>
 
+#include <hmoe/core/row_format.hpp>
 #include <hmoe/detail/dispatch/queries.hpp>
 #include <hmoe/dispatch/options.hpp>
 #include <hmoe/dispatch/placement.hpp>
@@ -30,6 +31,10 @@ struct traffic_options {
   /// The path. A direct one has no traffic of a plan, since its dispatch carries the ids and weights. A
   /// shared one reads the first rank's ids.
   dispatch_path path = dispatch_path::planned;
+  /// The format in which dispatch sends, unless `fp8` is set.
+  row_format format = row_format::none;
+  /// The format in which combine sends between nodes.
+  row_format combine_format = row_format::none;
 };
 
 /// The exact traffic of one plan, dispatch and combine of `T` on `options.exchange.topology`, given each
@@ -39,8 +44,8 @@ template <element T>
 layer_traffic dispatch_traffic(const dispatcher_options& options,
                                std::span<const matrix_view<const std::int32_t>> ids_of_rank,
                                const traffic_options& query = {}) {
-  return detail::measure_traffic(options, detail::type_of<T>, ids_of_rank, query.placement, query.fp8,
-                                 query.path);
+  return detail::measure_traffic(options, detail::type_of<T>, ids_of_rank, query.placement, query.path,
+                                 query.fp8 ? row_format::fp8 : query.format, query.combine_format);
 }
 
 }  // namespace hmoe

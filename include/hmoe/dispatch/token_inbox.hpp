@@ -2,7 +2,6 @@
 /// The tokens that a rank's experts work on, for kernels that take each token once.
 #pragma once
 
-#include <concepts>
 #include <cstdint>
 #include <utility>
 
@@ -32,11 +31,11 @@ class token_inbox {
   matrix_view<const float> weights() const { return by_choice(summary_of(plan()).token_weights); }
   /// One number: how many of the rows hold tokens.
   vector_view<const std::int32_t> live_rows() const { return {summary_of(plan()).live_rows, 1}; }
-  /// As `inbox::scales`.
-  matrix_view<float> scales() const
-    requires std::same_as<T, float8_e4m3>
+  /// As `inbox::coded`.
+  coded_rows coded() const
+    requires(sizeof(T) == 1)
   {
-    return arrived_.scales();
+    return arrived_.coded();
   }
 
  private:

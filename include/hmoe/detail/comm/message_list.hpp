@@ -25,9 +25,10 @@ struct header_list {
 struct message_list {
   std::vector<outgoing_message> sends;
   std::vector<incoming_message> receives;
-  bool left_whole = false;       // rather than cut for the network
-  bool open_sizes = false;       // see `batch::open_sizes`
-  bool tags_in_headers = false;  // the caller runs `open_batch` and `close_batch` around it
+  std::vector<incoming_message> decoded;  // for a caller that recodes messages: where the receives end up
+  bool left_whole = false;                // rather than cut for the network
+  bool open_sizes = false;                // see `batch::open_sizes`
+  bool tags_in_headers = false;           // the caller runs `open_batch` and `close_batch` around it
 
   void clear() {
     left_whole = open_sizes = tags_in_headers = false;

@@ -162,12 +162,13 @@ template <class B>
 concept dispatch_backend =
     exchange_backend<B> && async_queue_of<typename B::async_queue, B> &&
     requires(B& on, const scatter_job& scatter, const quantize_job& quantize, const gather_job& gather,
-             const weigh_job& weigh, std::int32_t* zeroed_word) {
+             const weigh_job& weigh, const decode_job& decode, std::int32_t* zeroed_word) {
       scatter_rows(on, scatter);
       scatter_rows(on, quantize);
       gather_rows(on, gather);
       gather_rows(on, gather, zeroed_word, each(1, any_functor<void>{}));
       weigh_rows(on, weigh);
+      decode_rows(on, decode);
     };
 
 }  // namespace hmoe::detail

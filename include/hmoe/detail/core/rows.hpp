@@ -1,5 +1,5 @@
 // The jobs of the row primitives, which each executor implements: `scatter_rows`, `gather_rows`,
-// `weigh_rows`.
+// `weigh_rows` and `decode_rows`.
 //
 // An item is a token, or a token that a relay holds. It has a few addresses, one per choice. Scattering
 // copies the item's row to each address; gathering sums the rows at them. So dispatch and combine share their
@@ -12,6 +12,7 @@
 #include <hmoe/core/view.hpp>
 #include <hmoe/detail/core/nan_fill.hpp>
 #include <hmoe/detail/values/any_view.hpp>
+#include <hmoe/detail/values/coded_parts.hpp>
 #include <hmoe/detail/values/element_type.hpp>
 #include <hmoe/detail/values/integer_math.hpp>
 
@@ -140,12 +141,26 @@ struct scatter_job {
   }
 };
 
-/// As above, but writes packed FP8 rows.
+/// As above, but writes each row as its `coded_layout`. With no addresses, item i goes to staged row i.
 struct quantize_job {
   item_addresses where;
   row_places places;
   any_rows source;
+  row_format format;
+  float largest_magnitude = 0;  // if above 0, in place of each row's own
   failed_rows failure{};
+};
+
+/// Each value becomes its code times its scale, rounded to the output's type.
+struct decode_job {
+  coded_rows source;
+  any_rows output;
+
+  template <class Format>
+  HMOE_HOST_DEVICE float scale(std::int64_t row, std::int64_t block) const {
+    return scale_of_block<Format>(block_scale_bytes<Format> > 0 ? source.scales.row(row) : nullptr,
+                                  scales_rows<Format> ? source.row_scales.row(row) : nullptr, block);
+  }
 };
 
 /// `output[item]` is the sum of the rows at its addresses, then `addend[item]` if given: in float32, in

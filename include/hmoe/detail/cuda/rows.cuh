@@ -5,8 +5,10 @@
 #include <type_traits>
 
 #include <hmoe/detail/cuda/block_copy.cuh>
+#include <hmoe/detail/cuda/steps.cuh>
 #include <hmoe/detail/kernels/gather.cuh>
 #include <hmoe/detail/kernels/lane_sum.cuh>
+#include <hmoe/detail/kernels/quantize.cuh>
 #include <hmoe/detail/kernels/scatter.cuh>
 #include <hmoe/detail/kernels/weigh.cuh>
 #include <hmoe/detail/kernels/wide_lane_sum.cuh>
@@ -58,12 +60,19 @@ void scatter_rows(Backend& backend, const scatter_job& job) {
 
 template <is_cuda Backend>
 void scatter_rows(Backend& backend, const quantize_job& job) {
-  const std::int64_t pieces = ceil_div(job.source.width, kernels::quantized_piece);
-  with_pack(job.source.type, alignment_bits(job.source.bytes()),
-            [&]<class T, bool Aligned>(T, std::bool_constant<Aligned>) {
-              backend.template launch<&kernels::quantize_rows<T, Aligned>>(
-                  shape_for_warps(backend, job.where.items * pieces), job, pieces);
-            });
+  const bool aligned = alignment_bits(job.source.bytes()) % kernels::widest_load == 0;
+  with_format(job.format, [&]<class Format>(Format) {
+    const std::int64_t spans = ceil_div(job.source.width, kernels::quantized_span<Format>);
+    backend.template launch<&kernels::quantize_rows<Format>>(
+        shape_for_warps(backend, job.where.items * spans), job, spans, aligned);
+  });
+}
+
+template <is_cuda Backend>
+void decode_rows(Backend& backend, const decode_job& job) {
+  with_format(job.source.format, [&]<class Format>(Format) {
+    run(backend, each(job.output.rows * job.output.width, kernels::decode_value<Format>{job}));
+  });
 }
 
 /// Calls `launch(std::type_identity<Sum>{}, pieces)` with the lane's sum that suits the job.

@@ -45,6 +45,24 @@ inline void check_width(const dispatch_shape& shape, const char* name, std::int6
           " bytes; raise max_row_bytes.");
 }
 
+/// Of the rows of a dispatch that is not plain.
+inline coded_layout layout_of(const row_call& asked, std::int64_t hidden) {
+  const coded_rows& given = asked.coded;
+  if (asked.what == row_operation::dispatch_quantizing || given.format != row_format::none)
+    return coded_layout::of(given.format, hidden);
+  return {given.codes.columns, given.scales.columns, given.row_scales.columns};
+}
+
+template <class Backend>
+void check_parts(Backend& backend, const coded_rows& given, std::int64_t rows, const coded_layout& layout) {
+  const auto check = [&](const char* name, const any_view& part, std::int64_t columns) {
+    if (columns != 0 || part.columns != 0) check_view(backend, name, part, rows, columns);
+  };
+  check("codes", given.codes, layout.code_bytes);
+  check("scales", given.scales, layout.scale_bytes);
+  check("row_scales", given.row_scales, layout.row_scales);
+}
+
 /// Makes a transfer, and takes hold of what must stay alive until it is over.
 template <class Backend>
 class call_builder {
@@ -79,11 +97,11 @@ class call_builder {
       read(asked);
       job_.outcome->buffer = state.take_inbox(nullptr, nullptr);
     } catch (const error& failure) {
+      // A shared dispatch sends nothing that could tell the others.
+      if (path == dispatch_path::shared) throw;
       job_.outcome->refusal = failure;
       job_.choices = no_choices(state.shape());
-      job_.tokens = {.width = options_.hidden, .type = asked.tokens.type};
-      job_.form =
-          asked.what == row_operation::dispatch ? transfer::coding::plain : transfer::coding::quantized;
+      expect_rows_of(asked);
     }
     job_.what = path == dispatch_path::tokens   ? operation::dispatch_tokens
                 : path == dispatch_path::shared ? operation::dispatch_shared
@@ -102,12 +120,12 @@ class call_builder {
       case row_operation::dispatch_quantizing:
         start(operation::dispatch, motion::outward, weighting::input);
         read_tokens("tokens", asked.tokens, options_.hidden);
-        if (asked.what == row_operation::dispatch_quantizing) use_coding(transfer::coding::quantize);
+        if (asked.what == row_operation::dispatch_quantizing) read_format(asked);
         if (asked.rows) read_rows("rows", *asked.rows);
         break;
       case row_operation::dispatch_quantized:
         start(operation::dispatch, motion::outward, weighting::input);
-        read_quantized(asked.tokens, *asked.extra);
+        read_quantized(asked);
         break;
       case row_operation::combine:
       case row_operation::combine_tokens:
@@ -115,6 +133,7 @@ class call_builder {
         read_tokens("output", asked.tokens, asked.tokens.columns);
         read_rows("rows", *asked.rows);
         read_addend(*asked.extra);
+        read_return_format(asked.coded.format);
         break;
       case row_operation::combine_backward:
         start(operation::combine_backward, motion::outward, weighting::output);
@@ -178,19 +197,55 @@ class call_builder {
     check_apart(name, view, "weights_gradient", job_.weights_gradient);
   }
 
-  void use_coding(transfer::coding form) {
+  void read_format(const row_call& asked) {
     require(options_.weighting != weighting::input,
-            "FP8 dispatch cannot apply weighting::input; use weighting::expert.");
-    job_.form = form;
+            "a quantised dispatch cannot apply weighting::input; use weighting::expert.");
+    job_.form = asked.what == row_operation::dispatch_quantizing ? transfer::coding::quantize
+                                                                 : transfer::coding::quantized;
+    job_.coded = asked.coded;
+    job_.layout = layout_of(asked, options_.hidden);
+    job_.largest_magnitude = asked.largest_magnitude;
+    require(asked.largest_magnitude == 0 || asked.coded.format == row_format::nvfp4,
+            "only nvfp4 takes a largest_magnitude.");
+    require(asked.largest_magnitude >= 0 && formats::is_finite(asked.largest_magnitude),
+            "largest_magnitude is ", asked.largest_magnitude,
+            "; it must be finite, and above 0 or left out.");
   }
 
-  void read_quantized(const any_view& codes, const any_view& scales) {
-    job_.tokens.width = options_.hidden;
-    check_token_order("codes", codes, options_.hidden);
-    check_token_order("scales", scales, fp8_scales(options_.hidden));
-    use_coding(transfer::coding::quantized);
-    job_.codes = codes.bytes();
-    job_.scales = scales.bytes();
+  void read_quantized(const row_call& asked) {
+    if (asked.extra) check_token_order("scales", *asked.extra, fp8_scales(options_.hidden));
+    read_format(asked);
+    const coded_layout& layout = job_.layout;
+    check_width(state_.shape(), "codes", layout.code_bytes, 1);
+    check_parts(state_.backend(), asked.coded, tokens_, layout);
+    check_width(state_.shape(), "codes with their scales", layout.bytes(), 1);
+    state_.check_memory("codes", bytes_of(asked.coded.codes));
+    state_.check_memory("scales", bytes_of(asked.coded.scales));
+    state_.check_memory("row_scales", bytes_of(asked.coded.row_scales));
+  }
+
+  void read_return_format(row_format format) {
+    if (format == row_format::none) return;
+    require(options_.summation == summation::by_node, "a combine in ", name_of(format),
+            " rounds only what crosses nodes, so it cannot keep the promise of summation::by_choice; use "
+            "by_node.");
+    job_.coded.format = format;
+  }
+
+  /// A rank that refuses its input must still send what its peers expect, as far as it can tell.
+  void expect_rows_of(const row_call& asked) {
+    job_.tokens = {.width = options_.hidden, .type = asked.tokens.type};
+    job_.form = asked.what == row_operation::dispatch ? transfer::coding::plain : transfer::coding::quantized;
+    job_.coded = {.format = asked.coded.format};
+    job_.layout = {};
+    try {
+      const coded_layout layout = layout_of(asked, options_.hidden);
+      for (const std::int64_t part :
+           {layout.code_bytes, layout.scale_bytes, layout.row_scales, layout.bytes()})
+        require_in_range("a part", part, 0, state_.shape().inbox.row_bytes);
+      job_.layout = layout;
+    } catch (const error&) {  // NOLINT(bugprone-empty-catch): ranks that all ask for such rows agree on none
+    }
   }
 
   void read_addend(const any_view& view) {
@@ -256,7 +311,9 @@ class call_builder {
   }
 
   void note_shape() {
-    result_.width = job_.tokens.width;
+    result_.width = job_.form == transfer::coding::plain ? job_.tokens.width : job_.layout.code_bytes;
+    result_.layout = job_.layout;
+    result_.format = job_.coded.format;
     result_.row_bytes = job_.wire_bytes();
   }
 

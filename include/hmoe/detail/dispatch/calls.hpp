@@ -48,9 +48,35 @@ struct row_call {
   row_operation what;
   any_view tokens{};                // a row per token: read on the way out, and written on the way back
   std::optional<any_view> rows{};   // a row per inbox row; on the way out, an inbox if there is none
-  std::optional<any_view> extra{};  // an addend, FP8 scales, or what the weights' gradient comes from
+  std::optional<any_view> extra{};  // an addend, or what the weights' gradient comes from
   matrix_view<float> weights_gradient{};
+  coded_rows
+      coded{};  // in place of the tokens; or only the format, in which they go out or their sums come back
+  float largest_magnitude = 0;
 };
+
+template <class T>
+row_call dispatch_of(const tokens_to_quantize<T>& asked) {
+  return {.what = row_operation::dispatch_quantizing,
+          .tokens = asked.tokens,
+          .coded = {.format = asked.format},
+          .largest_magnitude = asked.largest_magnitude};
+}
+
+inline row_call dispatch_of(const coded_rows& given) {
+  return {.what = row_operation::dispatch_quantized, .coded = given};
+}
+
+/// `dispatch_fp8` checks the types of its arguments.
+inline row_call dispatch_of(matrix_view<const float8_e4m3> codes, matrix_view<const float> scales) {
+  return {.what = row_operation::dispatch_quantized,
+          .extra = scales,
+          .coded = {as_bytes(codes), as_bytes(scales), {}, row_format::fp8}};
+}
+
+/// What a dispatcher of `T` sends as codes and scales.
+template <class Coded, class T>
+concept coded_tokens = std::same_as<Coded, coded_rows> || std::same_as<Coded, tokens_to_quantize<T>>;
 
 /// What only running a call on a direct path tells. A split call fills it in on its own thread.
 struct call_outcome {
@@ -66,6 +92,8 @@ struct call_result {
   lease source{};  // the inbox that the caller's rows lie in
   std::int64_t width = 0;
   std::int64_t row_bytes = 0;
+  coded_layout layout{};
+  row_format format = row_format::none;
   std::uint64_t ticket = 0;  // of a split call
   std::shared_ptr<call_outcome> outcome{};
 
@@ -73,7 +101,7 @@ struct call_result {
   inbox<T> arrivals() && {
     const matrix_view<T> rows{reinterpret_cast<T*>(buffer->rows), made.inbox_rows(), width,
                               row_bytes / std::int64_t{sizeof(T)}};
-    return {std::move(made), std::move(buffer), rows};
+    return {std::move(made), std::move(buffer), rows, layout, format};
   }
 };
 

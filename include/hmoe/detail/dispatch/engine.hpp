@@ -40,7 +40,13 @@ class dispatch_engine {
   call_result dispatch(dispatch_path path, const plan_call& routed, const row_call& asked, bool split);
   void refuse_dispatch(dispatch_path path, const std::string& cause, const row_call& asked);
   void wait(call_result& begun);
+  /// As `wait`, where nobody can catch a refusal.
+  void wait_unseen(call_result begun);
   call_result lease(const hmoe::plan& made, std::int64_t width, std::int64_t element_bytes);
+
+  void decode(const coded_rows& rows, const any_view& output);
+  std::int64_t arranged_bytes(const coded_rows& rows, scale_layout layout) const;
+  void arrange_scales(const coded_rows& rows, scale_layout layout, vector_view<std::byte> output);
 
   /// Refuses a pipeline's view that does not have a row of `width` for each token of `parts`.
   void check_parts(std::span<const hmoe::plan> parts, const char* name, const any_view& rows,
@@ -71,6 +77,7 @@ class dispatch_engine {
   call_result run_call(Builder built, bool split);
 
   std::unique_ptr<dispatch_state<Backend>> state_;
+  std::optional<error> unseen_refusal_;
 };
 
 }  // namespace hmoe::detail

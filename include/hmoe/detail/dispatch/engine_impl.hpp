@@ -11,6 +11,7 @@
 
 #include <hmoe/detail/dispatch/call_builder.hpp>
 #include <hmoe/detail/dispatch/engine.hpp>
+#include <hmoe/detail/dispatch/scale_layouts.hpp>
 
 namespace hmoe::detail {
 
@@ -94,6 +95,14 @@ void dispatch_engine<Backend>::wait(call_result& begun) {
 }
 
 template <class Backend>
+void dispatch_engine<Backend>::wait_unseen(call_result begun) {
+  state_->queue().wait(begun.ticket);
+  if (!begun.outcome) return;
+  if (!unseen_refusal_) unseen_refusal_ = begun.outcome->refusal;
+  *begun.outcome = {};
+}
+
+template <class Backend>
 call_result dispatch_engine<Backend>::lease(const hmoe::plan& made, std::int64_t width,
                                             std::int64_t element_bytes) {
   const plan_base& stored = state_->own(made);
@@ -102,6 +111,35 @@ call_result dispatch_engine<Backend>::lease(const hmoe::plan& made, std::int64_t
           .buffer = state_->take_inbox(&stored, &stored),
           .width = width,
           .row_bytes = width * element_bytes};
+}
+
+template <class Backend>
+void dispatch_engine<Backend>::decode(const coded_rows& rows, const any_view& output) {
+  Backend& on = state_->backend();
+  detail::check_parts(on, rows, rows.codes.rows, coded_layout::of(rows.format, options().hidden));
+  check_view(on, "output", output, rows.codes.rows, options().hidden);
+  for (const any_view& part : {any_view(rows.codes), any_view(rows.scales), any_view(rows.row_scales)})
+    check_apart("output", output, "rows", part);
+  decode_rows(on, decode_job{rows, rows_of(output)});
+}
+
+template <class Backend>
+std::int64_t dispatch_engine<Backend>::arranged_bytes(const coded_rows& rows, scale_layout layout) const {
+  return arrangement(rows, layout).bytes();
+}
+
+template <class Backend>
+void dispatch_engine<Backend>::arrange_scales(const coded_rows& rows, scale_layout layout,
+                                              vector_view<std::byte> output) {
+  Backend& on = state_->backend();
+  detail::check_parts(on, rows, rows.codes.rows, coded_layout::of(rows.format, options().hidden));
+  const arranged_scales order = arrangement(rows, layout);
+  check_view(on, "output", output, order.bytes());
+  require(reinterpret_cast<std::uintptr_t>(output.data) % alignof(float) == 0,
+          "output is not aligned to 4 bytes.");
+  for (const any_view& part : {any_view(rows.codes), any_view(rows.scales), any_view(rows.row_scales)})
+    check_apart("output", as_row(output), "rows", part);
+  detail::arrange_scales(on, rows, order, output.data);
 }
 
 template <class Backend>
@@ -186,6 +224,7 @@ template <class Backend>
 std::optional<error> dispatch_engine<Backend>::status() {
   state_->queue().join_host_work();
   state_->context().check_usable();
+  if (unseen_refusal_) return std::exchange(unseen_refusal_, std::nullopt);
   return state_->plans().errors().take_status();
 }
 

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <span>
 
-#include <hmoe/detail/comm/rank_context.hpp>
+#include <hmoe/detail/dispatch/coded_messages.hpp>
 
 namespace hmoe::detail {
 
@@ -15,7 +15,8 @@ namespace hmoe::detail {
 template <class Backend>
 void exchange_rows(rank_context<Backend>& ranks, Backend& on, const std::byte* send,
                    std::span<const std::int32_t> rows_sent, std::byte* receive,
-                   std::span<const std::int32_t> rows_received, std::int64_t row_bytes) {
+                   std::span<const std::int32_t> rows_received, std::int64_t row_bytes,
+                   const message_rows& form = {}) {
   message_list& messages = ranks.messages();
   for (int peer = 0; peer < ranks.size(); ++peer) {
     messages.send(peer, send, rows_sent[peer] * row_bytes);
@@ -28,7 +29,7 @@ void exchange_rows(rank_context<Backend>& ranks, Backend& on, const std::byte* s
   std::ranges::rotate(messages.receives,
                       std::ranges::lower_bound(messages.receives, ranks.rank(), {}, &incoming_message::peer));
   std::ranges::reverse(messages.receives);
-  ranks.exchange(on);
+  exchange_results(ranks, on, messages, form);
 }
 
 }  // namespace hmoe::detail

@@ -22,10 +22,11 @@ void scatter_tokens(Backend& on, const transfer& job, const item_addresses& wher
   if (job.form == transfer::coding::plain) {
     scatter(job.tokens.bytes(), 0);
   } else if (job.form == transfer::coding::quantize) {
-    scatter_rows(on, quantize_job{where, to, job.tokens, failure});
+    scatter_rows(on, quantize_job{where, to, job.tokens, job.coded.format, job.largest_magnitude, failure});
   } else {
-    scatter(job.codes, 0);
-    scatter(job.scales, fp8_row{job.tokens.width}.scales_offset());
+    scatter(job.coded.codes, 0);
+    if (job.layout.scale_bytes > 0) scatter(job.coded.scales, job.layout.scales_offset());
+    if (job.layout.row_scales > 0) scatter(as_bytes(job.coded.row_scales), job.layout.row_scales_offset());
   }
 }
 

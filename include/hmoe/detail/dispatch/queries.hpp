@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 
+#include <hmoe/core/row_format.hpp>
 #include <hmoe/detail/values/definitions.hpp>
 #include <hmoe/detail/values/element_type.hpp>
 #include <hmoe/dispatch/options.hpp>
@@ -18,7 +19,7 @@ HMOE_DETAIL_INLINE memory_needs measure_memory(const dispatcher_options& options
 
 HMOE_DETAIL_INLINE layer_traffic measure_traffic(const dispatcher_options& options, element_type type,
                                                  std::span<const matrix_view<const std::int32_t>> ids_of_rank,
-                                                 const std::optional<placement>& table, bool fp8,
-                                                 dispatch_path path);
+                                                 const std::optional<placement>& table, dispatch_path path,
+                                                 row_format out, row_format back);
 
 }  // namespace hmoe::detail

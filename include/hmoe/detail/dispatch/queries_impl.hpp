@@ -48,8 +48,8 @@ inline void check_host_ids(const dispatcher_options& options, int source,
 
 HMOE_DETAIL_INLINE layer_traffic measure_traffic(const dispatcher_options& options, element_type type,
                                                  std::span<const matrix_view<const std::int32_t>> ids_of_rank,
-                                                 const std::optional<placement>& table, bool fp8,
-                                                 dispatch_path path) {
+                                                 const std::optional<placement>& table, dispatch_path path,
+                                                 row_format out, row_format back) {
   const int ranks = options.exchange.topology.ranks();
   require(ranks > 0 && std::ssize(ids_of_rank) == ranks, "there are ids for ", ids_of_rank.size(),
           " ranks, but options.exchange.topology has ", ranks, ".");
@@ -59,10 +59,12 @@ HMOE_DETAIL_INLINE layer_traffic measure_traffic(const dispatcher_options& optio
           ".");
   check_options(options);
   for (int source = 0; source < ranks; ++source) check_host_ids(options, source, ids_of_rank[source]);
-  const std::int64_t row_bytes = fp8 ? fp8_row{options.hidden}.bytes() : options.hidden * size_of(type);
+  const std::int64_t row_bytes =
+      out == row_format::none ? options.hidden * size_of(type) : coded_row_bytes(out, options.hidden);
+  const std::int64_t coded_bytes = back == row_format::none ? 0 : coded_row_bytes(back, options.hidden);
   if (path == dispatch_path::planned)
-    return routing_simulation(options, type, ids_of_rank, where).traffic_for(row_bytes);
-  return direct_simulation(options, type, path, where, row_bytes).traffic_for(ids_of_rank);
+    return routing_simulation(options, type, ids_of_rank, where).traffic_for(row_bytes, coded_bytes);
+  return direct_simulation(options, type, path, where, row_bytes).traffic_for(ids_of_rank, coded_bytes);
 }
 
 }  // namespace hmoe::detail

@@ -39,7 +39,8 @@ class routing_simulation {
     if (!shape_.exact()) pad_messages();
   }
 
-  layer_traffic traffic_for(std::int64_t row_bytes) const {
+  /// `coded_bytes`, unless 0, are those of a row that returns between nodes.
+  layer_traffic traffic_for(std::int64_t row_bytes, std::int64_t coded_bytes) const {
     traffic_meter plan(options_.exchange);
     traffic_meter out(options_.exchange);
     traffic_meter back(options_.exchange);
@@ -54,7 +55,9 @@ class routing_simulation {
           plan.message(ends.first, ends.second,
                        rows * shape_.choices_per_item(set, hop + 1) * std::int64_t{sizeof(choice_record)});
           if (set == merged_paths) out.message(ends.first, ends.second, rows * row_bytes);
-          if (set == shape_.sets - 1) back.message(ends.second, ends.first, rows * returning_bytes);
+          const bool coded = coded_bytes != 0 && !paths_.in_one_node(ends.first, ends.second);
+          if (set == shape_.sets - 1)
+            back.message(ends.second, ends.first, rows * (coded ? coded_bytes : returning_bytes));
         }
       }
     }

@@ -108,9 +108,9 @@ class row_mover {
 
   std::byte* staging(int level) const { return level < shape().hops() ? space().sent_rows[level] : nullptr; }
 
-  void hop_back(Backend& on, const plan_storage& plan, int set, int hop, std::int64_t row_bytes) {
+  void hop_back(Backend& on, const plan_storage& plan, int set, int hop, const message_rows& form) {
     exchange_rows(context_, on, space().received_rows[hop], plan.received(shape(), set, hop),
-                  space().sent_rows[hop], plan.sent(shape(), set, hop), row_bytes);
+                  space().sent_rows[hop], plan.sent(shape(), set, hop), form.row_bytes(), form);
   }
 
   void copy_live_rows(Backend& on, const plan_storage& plan, matrix_view<const std::byte> from,
@@ -174,7 +174,7 @@ class row_mover {
       const item_addresses where = addresses(plan, set, level);
       const any_rows sums{space().received_rows[level - 1], where.items, width, bytes, staged};
       gather_rows(on, gather_job{where, from, sums, {}, job.weighted, wide});
-      hop_back(on, plan, set, level - 1, bytes);
+      hop_back(on, plan, set, level - 1, {width, staged, job.coded.format});
     }
     from.staging = staging(0);
     gather_rows(on, gather_job{addresses(plan, set, 0), from, job.tokens.columns(first, width),
@@ -196,7 +196,7 @@ class row_mover {
                      : matrix_view<float>{reinterpret_cast<float*>(space().received_rows[level - 1]),
                                           where.items, where.per_item};
       run(on, each(where.items * where.per_item, fetch_value{where, from, values}));
-      if (level > 0) hop_back(on, plan, merged_paths, level - 1, bytes);
+      if (level > 0) hop_back(on, plan, merged_paths, level - 1, {shape().top_k()});
     }
     end_call(on, job, true);
   }

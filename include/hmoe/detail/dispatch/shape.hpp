@@ -10,7 +10,6 @@
 #include <hmoe/detail/core/memory.hpp>
 #include <hmoe/detail/core/rows.hpp>
 #include <hmoe/detail/dispatch/hops.hpp>
-#include <hmoe/detail/values/fp8_row.hpp>
 #include <hmoe/detail/values/option_checks.hpp>
 
 namespace hmoe::detail {
@@ -87,9 +86,10 @@ struct inbox_shape {
   inbox_shape(const dispatcher_options& options, element_type type, int ranks) {
     check_options(options);
     token_bytes = options.hidden * size_of(type);
-    // The weights' gradient travels as a row of k floats.
-    row_bytes = std::max({token_bytes, options.max_row_bytes, fp8_row{options.hidden}.bytes(),
-                          options.top_k * std::int64_t{sizeof(float)}});
+    // No format is longer than FP8. The weights' gradient travels as a row of k floats.
+    row_bytes =
+        std::max({token_bytes, options.max_row_bytes, coded_row_bytes(row_format::fp8, options.hidden),
+                  options.top_k * std::int64_t{sizeof(float)}});
     const std::int64_t most_slots = ceil_div(options.experts, ranks) + options.spare_slots;
     require(options.spare_slots == 0 || most_slots * ranks <= limits::experts, "spare_slots is ",
             options.spare_slots, ", which makes ", most_slots * ranks, " slots; the limit is ",

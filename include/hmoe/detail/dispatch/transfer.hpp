@@ -27,8 +27,9 @@ struct transfer {
   bool weighted = false;
 
   coding form = coding::plain;
-  matrix_view<const std::byte> codes{};  // already quantised, in place of the tokens
-  matrix_view<const std::byte> scales{};
+  coded_layout layout{};  // unless the rows are plain
+  coded_rows coded{};     // as in `row_call`
+  float largest_magnitude = 0;
 
   any_rows addend{};
   bool wants_weights_gradient = false;
@@ -37,9 +38,7 @@ struct transfer {
   matrix_view<const float> choice_gradients{};  // as that, for an inbox of tokens
   matrix_view<float> weights_gradient{};
 
-  std::int64_t wire_bytes() const {
-    return form == coding::plain ? tokens.row_bytes() : fp8_row{tokens.width}.bytes();
-  }
+  std::int64_t wire_bytes() const { return form == coding::plain ? tokens.row_bytes() : layout.bytes(); }
 
   call_outputs outputs() const {
     call_outputs all{.weights_gradient = bytes_of(weights_gradient)};
@@ -54,9 +53,12 @@ struct transfer {
 
   call identity() const {
     // Quantised rows look alike on the wire, whoever quantised them.
-    const std::uint64_t kind = form == coding::plain ? static_cast<std::uint64_t>(tokens.type) + 1 : 0;
+    const std::uint64_t kind = form == coding::plain
+                                   ? static_cast<std::uint64_t>(tokens.type) + 1
+                                   : mix(mix(layout.code_bytes, layout.scale_bytes), layout.row_scales);
     const std::uint64_t form_of_rows =
-        mix(mix(kind, static_cast<std::uint64_t>(way)), wants_weights_gradient ? 1 : 0);
+        mix(mix(mix(kind, static_cast<std::uint64_t>(coded.format)), static_cast<std::uint64_t>(way)),
+            wants_weights_gradient ? 1 : 0);
     // The number of shared tokens sets the size of every rank's messages.
     const std::int64_t tokens_of_all = plan == nullptr ? choices.tokens : plan->tokens;
     return {.what = what,

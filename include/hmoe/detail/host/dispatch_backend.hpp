@@ -4,6 +4,7 @@
 #include <hmoe/detail/dispatch/engine_impl.hpp>
 #include <hmoe/detail/host/async_queue.hpp>
 #include <hmoe/detail/host/device_io.hpp>
+#include <hmoe/detail/host/quantize.hpp>
 #include <hmoe/detail/host/rows.hpp>
 #include <hmoe/detail/host/sharing.hpp>
 #include <hmoe/detail/host/steps.hpp>

@@ -8,7 +8,6 @@
 #include <cstdint>
 
 #include <hmoe/detail/core/rows.hpp>
-#include <hmoe/detail/values/fp8_row.hpp>
 
 namespace hmoe::detail {
 
@@ -56,18 +55,6 @@ float finish_dot(lane_sums sums, const T* a, const T* b, std::int64_t first, std
     for (int lane = 0; lane < half; ++lane) sums[lane] += sums[lane + half];
   }
   return sums[0];
-}
-
-/// Quantises one run, and returns its scale.
-template <class T>
-float quantize_group(const T* values, std::int64_t count, float8_e4m3* codes) {
-  float largest = 0;
-  for (std::int64_t i = 0; i < count; ++i)
-    largest = larger(largest, std::fabs(static_cast<float>(values[i])));
-  const fp8_scaling scaling(largest);
-  for (std::int64_t i = 0; i < count; ++i)
-    codes[i] = float8_e4m3(static_cast<float>(values[i]) * scaling.multiplier);
-  return scaling.scale;
 }
 
 }  // namespace hmoe::detail

@@ -51,26 +51,6 @@ HMOE_DETAIL_AVX2 inline void store(bfloat16* to, __m256 values) {
                    narrow_to_16(_mm256_blendv_epi8(rounded, _mm256_set1_epi32(nan16), is_nan(values))));
 }
 
-/// `narrow_magnitude<3, 7>` and the constructor of `float8_e4m3`, eight at a time.
-HMOE_DETAIL_AVX2 inline void store(float8_e4m3* to, __m256 values) {
-  using format = narrow_format<3, 7>;
-  constexpr int nan = 0x7f;
-  constexpr int sign = 0x80;
-  const __m256i bits = _mm256_castps_si256(values);
-  const __m256i magnitude = _mm256_and_si256(bits, _mm256_set1_epi32(float_magnitude_mask));
-  const __m256i normal = shift_to_nearest_even<format::dropped_bits>(
-      _mm256_sub_epi32(magnitude, _mm256_set1_epi32(format::rebias)));
-  const __m256i step = _mm256_set1_epi32(format::subnormal_rounder);
-  const __m256i subnormal = _mm256_sub_epi32(
-      _mm256_castps_si256(_mm256_add_ps(_mm256_castsi256_ps(magnitude), _mm256_castsi256_ps(step))), step);
-  __m256i code = _mm256_blendv_epi8(normal, subnormal,
-                                    _mm256_cmpgt_epi32(_mm256_set1_epi32(format::least_normal), magnitude));
-  code = _mm256_or_si256(_mm256_min_epi32(code, _mm256_set1_epi32(nan - 1)),
-                         _mm256_and_si256(_mm256_srli_epi32(bits, 24), _mm256_set1_epi32(sign)));
-  const __m128i halves = narrow_to_16(_mm256_blendv_epi8(code, _mm256_set1_epi32(nan), is_nan(values)));
-  _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packus_epi16(halves, halves));
-}
-
 /// `row_lanes` floats. Named, because compilers keep an array in memory unless they unroll its loops.
 struct lanes {
   __m256 a, b, c, d;
@@ -133,24 +113,6 @@ HMOE_DETAIL_AVX2 float dot(const T* a, const T* b, std::int64_t width) {
   lane_sums so_far;
   sums.write(so_far.data());
   return finish_dot(so_far, a, b, first, width);
-}
-
-/// Of one whole run.
-template <class T>
-HMOE_DETAIL_AVX2 float quantize_group(const T* values, float8_e4m3* codes) {
-  const __m256 magnitude_mask = _mm256_castsi256_ps(_mm256_set1_epi32(float_magnitude_mask));
-  __m256 maxima = _mm256_setzero_ps();
-  // This operand order skips NaN.
-  for (std::int64_t i = 0; i < fp8_group; i += floats)
-    maxima = _mm256_max_ps(_mm256_and_ps(load(values + i), magnitude_mask), maxima);
-  std::array<float, floats> by_lane;
-  store(by_lane.data(), maxima);
-  float largest = 0;
-  for (const float lane : by_lane) largest = larger(largest, lane);
-  const fp8_scaling scaling(largest);
-  for (std::int64_t i = 0; i < fp8_group; i += floats)
-    store(codes + i, _mm256_mul_ps(load(values + i), _mm256_set1_ps(scaling.multiplier)));
-  return scaling.scale;
 }
 
 /// Copies past the cache, which saves reading each destination line first. Follow with `_mm_sfence`.

@@ -39,14 +39,6 @@ class row_math {
     return finish_dot({}, a, b, 0, width);
   }
 
-  template <class T>
-  float quantize(const T* values, std::int64_t count, float8_e4m3* codes) const {
-#ifdef HMOE_DETAIL_AVX2
-    if (avx2_ && count == fp8_group) return avx2_rows::quantize_group(values, codes);
-#endif
-    return quantize_group(values, count, codes);
-  }
-
   void copy(std::byte* to, const std::byte* from, std::int64_t bytes,
             [[maybe_unused]] bool past_cache) const {
 #ifdef HMOE_DETAIL_AVX2
@@ -95,47 +87,6 @@ inline void scatter_rows(host_backend& backend, const scatter_job& job) {
                       if (at.in_inbox()) *job.places.value(at) = at.weight;
                     }
                   }
-                  row_math::finish_copies();
-                });
-}
-
-template <class T>
-void quantize_item(const row_math& math, const quantize_job& job, std::int64_t item, bool stream) {
-  // A stretch is quantised once, stays in the first-level cache, and is copied to each address.
-  constexpr std::int64_t stretch = 64 * fp8_group;
-  std::array<float8_e4m3, stretch> codes;
-  std::array<float, stretch / fp8_group> scales;
-  const std::span<const address> addresses = addresses_of(job.where, item);
-  if (std::ranges::none_of(addresses, &address::has_row)) return;
-  const fp8_row packed{job.source.width};
-  for (std::int64_t first = 0; first < packed.width; first += stretch) {
-    const std::int64_t count = smaller(stretch, packed.width - first);
-    for (std::int64_t i = 0; i < count; i += fp8_group) {
-      scales[i / fp8_group] =
-          math.quantize(job.source.row<const T>(item) + first + i, smaller(fp8_group, count - i), &codes[i]);
-    }
-    for (const address at : addresses) {
-      if (!at.has_row()) continue;
-      std::byte* const row = job.places.row(at);
-      math.copy(row + first, reinterpret_cast<const std::byte*>(codes.data()), count,
-                stream && at.in_inbox());
-      std::memcpy(row + packed.scales_offset() + first / fp8_group * sizeof(float), scales.data(),
-                  fp8_scales(count) * sizeof(float));
-      if (at.in_inbox()) *job.places.value(at) = at.weight;
-    }
-  }
-}
-
-inline void scatter_rows(host_backend& backend, const quantize_job& job) {
-  if (job.failure.fill_if(nullptr, 0, 1)) return;
-  const row_math math(backend);
-  const bool stream = worth_streaming(job.where.items * job.where.per_item, job.source.width);
-  parallel_runs(backend, job.where.items, grain_for(job.source.row_bytes()),
-                [&](std::int64_t first, std::int64_t last) {
-                  with_element(job.source.type, [&]<class T>(T) {
-                    for (std::int64_t item = first; item < last; ++item)
-                      quantize_item<T>(math, job, item, stream);
-                  });
                   row_math::finish_copies();
                 });
 }

@@ -83,7 +83,10 @@ class warp_addresses {
  public:
   __device__ warp_addresses(const item_addresses& where, const row_places& places, std::int64_t item,
                             int first) {
-    if (first + lane_index() < where.per_item) mine_ = where.of(item)[first + lane_index()];
+    if (first + lane_index() < where.per_item) {
+      mine_ = where.all == nullptr ? address{address::staged, static_cast<std::int32_t>(item)}
+                                   : where.of(item)[first + lane_index()];
+    }
     if (mine_.has_row()) row_ = places.row(mine_);
     left_ = __ballot_sync(whole_warp, mine_.has_row());
   }

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include <hmoe/detail/comm/rank_context.hpp>
+#include <hmoe/detail/dispatch/direct/inboxes.hpp>
 #include <hmoe/detail/dispatch/direct/plan.hpp>
 #include <hmoe/detail/dispatch/direct/route_builder.hpp>
 #include <hmoe/detail/dispatch/growth.hpp>
@@ -133,8 +134,8 @@ template <class Backend>
 class growing_direct_buffers {
  public:
   growing_direct_buffers(rank_context<Backend>& ranks, const dispatch_shape& shape, element_type type,
-                         bool shared_tokens)
-      : context_(ranks), shape_(shape), type_(type), shared_tokens_(shared_tokens) {}
+                         bool shared_tokens, direct_inboxes<Backend>& inboxes)
+      : context_(ranks), shape_(shape), type_(type), shared_tokens_(shared_tokens), inboxes_(inboxes) {}
 
   /// Null before the first call.
   direct_buffers<Backend>* current() const { return current_.get(); }
@@ -144,6 +145,7 @@ class growing_direct_buffers {
   /// Frees what growth left behind, once nothing uses it. No call may be in flight.
   void release_outgrown() {
     std::erase_if(outgrown_, [](const auto& old) { return !old->in_use(); });
+    inboxes_.release_outgrown();
   }
 
   /// Part of a collective call; `tokens` is the same on every rank. On failure all get the same error, and
@@ -206,6 +208,7 @@ class growing_direct_buffers {
   const dispatch_shape& shape_;
   element_type type_;
   bool shared_tokens_;
+  direct_inboxes<Backend>& inboxes_;
   std::string why_no_windows_;
   std::unique_ptr<direct_buffers<Backend>> current_;
   std::vector<std::unique_ptr<direct_buffers<Backend>>> outgrown_;

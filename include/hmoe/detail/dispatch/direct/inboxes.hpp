@@ -39,11 +39,12 @@ class direct_inboxes {
     // these.
     if (pool_->free_count() == 0 && !try_rows(pool_->layout().rows)) return false;
     held = pool_->take(nullptr);
-    if (!Backend::freeing_waits || (!captured_ && context_.io().ready_to_free())) release_unused();
+    if (!Backend::freeing_waits || context_.size() == 1 || context_.io().ready_to_free()) release_unused();
     return true;
   }
 
-  /// Frees what growth left behind, once nothing uses it. Not where freeing waits for the GPU.
+  /// Frees what growth left behind, once nothing uses it. Where freeing waits for the GPU, only while all
+  /// ranks grow.
   void release_outgrown() {
     if (outgrown_.empty()) return;
     const std::lock_guard lock(mutex_);
@@ -70,6 +71,7 @@ class direct_inboxes {
   }
 
   void release_unused() {
+    if (captured_) return;
     std::erase_if(outgrown_, [](const auto& old) { return !old->in_use(); });
   }
 

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include <hmoe/detail/dispatch/coded_messages.hpp>
 #include <hmoe/detail/dispatch/direct/buffers.hpp>
 
 namespace hmoe::detail {
@@ -34,14 +35,17 @@ template <class Backend>
 class direct_messages {
  public:
   direct_messages(rank_context<Backend>& ranks, Backend& on, const direct_buffers<Backend>& memory,
-                  bool exact)
+                  bool exact, const message_rows& results = {})
       : context_(ranks),
         on_(on),
         memory_(memory),
         routes_(memory.routes),
         exact_(exact),
-        // A relay's second hop must carry its own word that the first one arrived whole.
-        tags_in_headers_(ranks.io().can_capture() && !routes_.relays_send),
+        results_(results),
+        // A relay's second hop must carry its own word that the first one arrived whole. Coded results are
+        // not received where their headers are read.
+        tags_in_headers_(ranks.io().can_capture() && !routes_.relays_send &&
+                         results.between_nodes == row_format::none),
         open_sizes_(exact && ranks.peers().features().short_receives && !ranks.io().can_capture()) {}
 
   /// The steps around a hop, which tag and check its headers if the transport is on a stream.
@@ -85,13 +89,20 @@ class direct_messages {
   }
 
   /// It goes between `open` and `close`.
-  void send_results(const direct_plan& plan, direct_hop hop, std::int64_t row_bytes) {
+  void send_results(const direct_plan& plan, direct_hop hop) {
     exchange(routes_.back[hop], tags_in_headers_ && hop == with_source, [&](int packet) {
       std::int64_t rows = plan.tokens * memory_.most.results_per_item();
       if (plan.path != dispatch_path::shared)
         rows = exact_ ? plan.host.back_rows[packet] : routes_.room * memory_.most.results_per_item();
-      return packet_header_bytes + rows * row_bytes;
+      return packet_header_bytes + rows * results_.row_bytes();
     });
+    // Every rank must sum the same values.
+    if (hop == with_source && plan.path == dispatch_path::shared &&
+        results_.between_nodes != row_format::none) {
+      coded_messages(context_, on_, results_)
+          .round_in_place(memory_.message(routes_.node_sums),
+                          packet_header_bytes + plan.tokens * results_.row_bytes());
+    }
   }
 
  private:
@@ -116,11 +127,11 @@ class direct_messages {
 
   template <class BytesOf>
   void exchange(const packet_hop& hop, bool tags_in_headers, const BytesOf& bytes_of) {
-    list(
+    message_list& messages = list(
         hop, 0, [&](int i) { return bytes_of(hop.sends[i].packet); },
-        [&](int i) { return bytes_of(hop.receives[i].packet); })
-        .tags_in_headers = tags_in_headers;
-    context_.exchange(on_);
+        [&](int i) { return bytes_of(hop.receives[i].packet); });
+    messages.tags_in_headers = tags_in_headers;
+    exchange_results(context_, on_, messages, results_);
   }
 
   void exchange_open(const packet_hop& hop, std::int64_t most) {
@@ -176,6 +187,7 @@ class direct_messages {
   const direct_buffers<Backend>& memory_;
   const direct_routes& routes_;
   bool exact_;
+  message_rows results_;
   bool tags_in_headers_;
   bool open_sizes_;
 };

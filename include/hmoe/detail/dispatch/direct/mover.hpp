@@ -152,7 +152,10 @@ class direct_mover {
     const direct_plan& plan = plan_of(job);
     const buffer_set& memory = buffer_set::of(plan);
     const direct_routes& routes = memory.routes;
-    direct_messages messages(context_, on, memory, shape_.exact());
+    direct_messages messages(
+        context_, on, memory, shape_.exact(),
+        {last.output.width, staged, job.way == transfer::motion::back ? job.coded.format : row_format::none,
+         packet_header_bytes});
     const packet_hop& network = routes.back[with_source];
     const bool relays = !routes.back[with_relay].empty();
 
@@ -189,7 +192,7 @@ class direct_mover {
         },
         memory.barrier_steps());
     if (relays) {
-      messages.send_results(plan, with_relay, last.places.staging_stride);
+      messages.send_results(plan, with_relay);
       run(on, each(1, to_sources));
     }
     if (!network.empty()) {
@@ -197,7 +200,7 @@ class direct_mover {
       partial.places = last.places;
       partial.outputs = plan.tables.for_message;
       if (routes.sums_for_messages) gather_rows(on, partial);
-      messages.send_results(plan, with_source, last.places.staging_stride);
+      messages.send_results(plan, with_source);
       run_in_one_block(on, messages.close(network), each(1, at_source));
     }
     gather_rows(on, last);

@@ -152,6 +152,8 @@ struct direct_scratch {
   std::int32_t* source_of;
   std::int32_t* first_choice;
   std::int32_t* token_row;
+  // [item][choice]: a copy, since a GPU may have to read each packet from its neighbour.
+  packet_record* arrived;
   // By choice that this rank owns.
   std::int32_t* slot_of;
   std::int32_t* ordinals;
@@ -172,6 +174,7 @@ struct direct_scratch {
     source_of = words(most.items + 1);
     first_choice = words(most.items + 1);
     token_row = words(most.items + 1);
+    arrived = memory.take<packet_record>(most.items * most.k);
     slot_of = words(most.items * most.k);
     ordinals = words(most.items * most.k);
     totals = words(most.slots + 1);

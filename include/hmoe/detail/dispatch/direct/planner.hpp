@@ -8,7 +8,6 @@
 #include <string>
 #include <tuple>
 
-#include <hmoe/detail/dispatch/direct/inboxes.hpp>
 #include <hmoe/detail/dispatch/direct/mover.hpp>
 #include <hmoe/detail/dispatch/direct/replica_rule.hpp>
 #include <hmoe/detail/dispatch/direct/shared_tokens.hpp>
@@ -30,8 +29,8 @@ class direct_planner {
         planned_(planned),
         inboxes_(inboxes),
         mover_(mover),
-        for_own_tokens_(ranks, shape, type, false),
-        for_shared_tokens_(ranks, shape, type, true) {}
+        for_own_tokens_(ranks, shape, type, false, inboxes),
+        for_shared_tokens_(ranks, shape, type, true, inboxes) {}
 
   bool has_buffers(dispatch_path path) { return buffers_of(path).current() != nullptr; }
   /// Once it has buffers.
@@ -48,10 +47,7 @@ class direct_planner {
     call_outcome& outcome = *job.outcome;
     context_.collective(on, job.identity(), [&] {
       // Where freeing waits for every kernel, it is left to the next growth.
-      if constexpr (!Backend::freeing_waits) {
-        buffers_of(job.path).release_outgrown();
-        inboxes_.release_outgrown();
-      }
+      if constexpr (!Backend::freeing_waits) buffers_of(job.path).release_outgrown();
       const packet_layout layout(shape_.top_k(), job.wire_bytes());
       const std::shared_ptr<direct_plan> made =
           job.path == dispatch_path::shared ? plan_shared(on, job) : plan_arrivals(on, job, layout);
@@ -158,8 +154,9 @@ class direct_planner {
     const direct_tables& tables = made.tables;
     const direct_sizes& most = memory.most;
     const bool of_tokens = job.path == dispatch_path::tokens;
-    const arrived_packets all{memory.sources(),  memory.after_barrier(), layout,         scratch.first_item,
-                              scratch.source_of, shape_.ranks,           shape_.top_k(), context_.rank()};
+    const arrived_packets all{memory.sources(),   memory.after_barrier(), layout,
+                              scratch.first_item, scratch.source_of,      scratch.arrived,
+                              shape_.ranks,       shape_.top_k(),         context_.rank()};
     const std::int32_t* const items = scratch.first_item + shape_.ranks;
     std::int32_t* const own_choices = &scratch.state->own_choices;
     const finish_direct_plan finish = finish_of(job, memory, made, items);
@@ -192,8 +189,7 @@ class direct_planner {
   /// Its ranks have the same tokens, so they all grow, or none does.
   std::shared_ptr<direct_plan> plan_shared(Backend& on, transfer job) {
     std::optional<error>& refusal = job.outcome->refusal;
-    if (!refusal &&
-        (!has_buffers(job.path) || job.choices.tokens > for_shared_tokens_.current()->routes.room))
+    if (!has_buffers(job.path) || job.choices.tokens > for_shared_tokens_.current()->routes.room)
       refusal = for_shared_tokens_.grow(on, job.choices.tokens);
     if (refusal) return nullptr;
     buffer_set& memory = *for_shared_tokens_.current();

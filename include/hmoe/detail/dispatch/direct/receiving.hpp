@@ -17,6 +17,7 @@ struct arrived_packets {
   packet_layout layout;
   const std::int32_t* first_item;
   std::int32_t* source_of;
+  packet_record* copies;
   std::int32_t ranks;
   std::int32_t k;
   int self;
@@ -28,9 +29,7 @@ struct arrived_packets {
   HMOE_HOST_DEVICE std::int32_t index_of(std::int64_t item) const {
     return static_cast<std::int32_t>(item - first_item[source_of[item]]);
   }
-  HMOE_HOST_DEVICE const packet_record* records(std::int64_t item) const {
-    return layout.records(start(source_of[item]), index_of(item));
-  }
+  HMOE_HOST_DEVICE const packet_record* records(std::int64_t item) const { return copies + item * k; }
 };
 
 /// To scan, by source: its items.
@@ -58,7 +57,7 @@ struct read_header {
   }
 };
 
-/// To scan, by item: the choices that this rank owns.
+/// To scan, by item: the choices that this rank owns. It also finds the source, and copies the records.
 struct count_own_choices {
   arrived_packets all;
 
@@ -70,9 +69,18 @@ struct count_own_choices {
       (all.first_item[middle] <= item ? source : end) = middle;
     }
     all.source_of[item] = source;
-    const packet_record* const records = all.records(item);
+    const packet_record* const records = all.layout.records(all.start(source), all.index_of(item));
+    // A GPU has this many loads in flight before it stores any.
+    constexpr int at_once = 4;
     std::int32_t own = 0;
-    for (int j = 0; j < all.k; ++j) own += records[j].owner == all.self ? 1 : 0;
+    for (int first = 0; first < all.k; first += at_once) {
+      packet_record some[at_once];
+      for (int j = 0; j < at_once; ++j) some[j] = first + j < all.k ? records[first + j] : packet_record{};
+      for (int j = 0; j < at_once; ++j) {
+        if (first + j < all.k) all.copies[item * all.k + first + j] = some[j];
+        own += some[j].owner == all.self ? 1 : 0;
+      }
+    }
     return own;
   }
 };

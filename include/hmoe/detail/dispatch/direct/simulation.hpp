@@ -38,17 +38,20 @@ class direct_simulation {
     }
   }
 
-  /// The ids have been checked.
-  layer_traffic traffic_for(std::span<const ids_view> ids_of_rank) && {
+  /// The ids have been checked. `coded_bytes`, unless 0, are those of a row that returns between nodes.
+  layer_traffic traffic_for(std::span<const ids_view> ids_of_rank, std::int64_t coded_bytes) && {
     for (int source = 0; source < (shared_ ? 1 : nodes_.ranks()); ++source)
       follow(source, ids_of_rank[source]);
     for (int rank = 0; rank < nodes_.ranks(); ++rank) {
       for (const direct_hop hop : {with_source, with_relay}) {
         for (const packet_message& message : routes_[rank].outward[hop].sends)
           out_.message(rank, message.peer, layout_.bytes(contents(rank, message.packet).items));
-        for (const packet_message& message : routes_[rank].back[hop].sends)
+        for (const packet_message& message : routes_[rank].back[hop].sends) {
+          const bool coded = coded_bytes != 0 && nodes_.node_of(message.peer) != nodes_.node_of(rank);
           back_.message(rank, message.peer,
-                        packet_header_bytes + contents(rank, message.packet).results * result_bytes_);
+                        packet_header_bytes +
+                            contents(rank, message.packet).results * (coded ? coded_bytes : result_bytes_));
+        }
       }
     }
     const bool rail =
