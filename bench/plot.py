@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Draws a --json report: bandwidth against size (hmoe-alltoall), or load and traffic (hmoe-dispatch)."""
+"""Draws a --json report: bandwidth against size (hmoe-alltoall), or load and traffic (hmoe-dispatch).
+
+Several reports of hmoe-dispatch give latency against tokens.
+"""
 
 import argparse
 import json
@@ -56,7 +59,38 @@ def draw_layer(loads: list[float], results: list[Report]) -> Figure:
     return figure
 
 
-def draw(report: Report) -> Figure:
+def draw_latency(reports: list[Report]) -> Figure:
+    """A panel for each layout of ranks, and a line for each rival and for each path of hmoe's."""
+    layouts: dict[str, dict[str, dict[int, float]]] = {}
+    for report in reports:
+        settings = report["settings"]
+        lines = layouts.setdefault("nodes of " + ", ".join(map(str, settings["layout"])) + " ranks", {})
+        for row in report["results"]:
+            name = f"hmoe, {settings.get('path', 'planned')}" if "chosen" in row else row["algorithm"]
+            lines.setdefault(name, {})[settings["tokens"]] = row["dispatch_us"] + row["combine_us"]
+    figure = Figure(figsize=(len(layouts) * PANEL_INCHES, PANEL_INCHES), layout="constrained")
+    for axes, (layout, lines) in zip(
+        figure.subplots(1, len(layouts), squeeze=False)[0], layouts.items(), strict=True
+    ):
+        for name, times in sorted(lines.items()):
+            tokens = sorted(times)
+            axes.plot(
+                tokens,
+                [times[count] for count in tokens],
+                ".-" if "hmoe" in name else ".--",
+                label=literal(name),
+            )
+        axes.set_xscale("log", base=2)
+        axes.set(title=layout, yscale="log", xlabel="tokens on each rank", ylabel="dispatch and combine, µs")
+        axes.grid(alpha=0.3)
+        axes.legend()
+    return figure
+
+
+def draw(reports: list[Report]) -> Figure:
+    report = reports[0]
+    if len(reports) > 1:
+        return draw_latency(reports)
     if "expert_loads" in report:
         return draw_layer(report["expert_loads"], report["results"])
     return draw_sweep(report["results"])
@@ -64,19 +98,20 @@ def draw(report: Report) -> Figure:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("report", type=Path)
+    parser.add_argument("reports", type=Path, nargs="+")
     parser.add_argument("picture", type=Path, help="a .png, .svg or .pdf")
     parser.add_argument("--title", default="")
     arguments = parser.parse_args()
+    names = ", ".join(map(str, arguments.reports))
     try:
-        figure = draw(json.loads(arguments.report.read_bytes()))
+        figure = draw([json.loads(path.read_bytes()) for path in arguments.reports])
         figure.suptitle(literal(arguments.title))
         figure.savefig(arguments.picture)
     except (KeyError, TypeError) as problem:
-        print(f"{arguments.report} is not a report that can be drawn: {problem!r}", file=sys.stderr)
+        print(f"{names} is not a report that can be drawn: {problem!r}", file=sys.stderr)
         return 2
     except (OSError, ValueError) as problem:
-        print(f"Cannot draw {arguments.report} as {arguments.picture}: {problem}", file=sys.stderr)
+        print(f"Cannot draw {names} as {arguments.picture}: {problem}", file=sys.stderr)
         return 2
     return 0
 

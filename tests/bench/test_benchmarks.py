@@ -83,6 +83,13 @@ class Dispatch(Tool):
             "--dtype f16 --fixed",
             "--dtype fp8",
             "--dtype fp8 --own-rows",
+            "--dtype nvfp4 --combine-dtype fp8",
+            "--dtype mxfp4 --combine-dtype nvfp4 --path direct",
+            "--dtype int8 --path tokens --fixed",
+            "--dtype fp8-pow2 --combine-dtype mxfp8 --path shared",
+            "--path tokens --own-rows",
+            "--path direct --expert-width 8 --backward",
+            "--path shared --expert-width 8 --backward",
             "--own-rows --expert-width 8 --backward",
             "--combine by-choice --no-windows",
         ):
@@ -94,6 +101,13 @@ class Dispatch(Tool):
         one_row_per_token = 4 * 5 * 16 * 2
         sent = [result["network_bytes"] for result in self.report(flags)["results"]]
         self.assertEqual(sent, [4 * one_row_per_token, 2 * one_row_per_token, one_row_per_token])
+
+    def test_quantised_rows_cross_the_network_at_their_formats_sizes(self):
+        flags = f"{THREADS} --experts 8 --top-k 8 --hidden 256 --tokens 5 -n 1 --algorithm rail"
+        result = self.report(f"{flags} --dtype nvfp4 --combine-dtype fp8")["results"][0]
+        # Codes, and then scales, which are padded to 16 bytes.
+        self.assertEqual(result["network_bytes"], 4 * 5 * (128 + 32))
+        self.assertEqual(result["combine_network_bytes"], 4 * 5 * (256 + 16))
 
     @unittest.skipUnless(MPIEXEC, "no MPI")
     def test_the_rivals_in_plain_mpi(self):
@@ -139,6 +153,8 @@ class Dispatch(Tool):
         self.refuses("--experts 4 --top-k 5", "only 4 experts")
         self.refuses("--graph", "needs --device cuda")
         self.refuses("--parts 2", "--expert-width")
+        self.refuses("--path tokens --combine by-choice", "sums on each rank")
+        self.refuses("--combine-dtype f32", "the experts' rows are bf16")
         self.refuses("--algorithm per-rank", "needs --transport mpi")
         self.refuses("--own-rows --expert-width 8 --parts 2", "for the plain layer")
 
