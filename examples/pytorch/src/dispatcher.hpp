@@ -25,6 +25,17 @@ inline std::vector<std::int32_t> listed(std::span<const std::int32_t> values) {
   return {values.begin(), values.end()};
 }
 
+/// Calls `visitor` with a routing of the ids' own type.
+template <class Visitor>
+auto with_routing(const tensor& ids, const tensor& weights, const tensor& live_tokens,
+                  const Visitor& visitor) {
+  const auto from = [&]<class Id>(Id) {
+    return visitor(hmoe::basic_routing<Id>{matrix<Id>("ids", ids), matrix<float>("weights", weights),
+                                           vector<std::int32_t>("live_tokens", live_tokens).data});
+  };
+  return ids.dtype() == dtype_of<std::int64_t>() ? from(std::int64_t{}) : from(std::int32_t{});
+}
+
 template <class Device>
 struct plan : with_memory<hmoe::plan> {
   nb::dlpack::device device;
@@ -82,19 +93,74 @@ class dispatcher {
 
   plan<Device> make_plan(const tensor& ids, const tensor& weights, const tensor& live_tokens,
                          std::uint32_t tag) {
-    const hmoe::plan made = run([&]<class T>(typed<T>& moe) {
-      const auto from = [&]<class Id>(Id) {
-        return moe.plan(hmoe::basic_routing<Id>{matrix<Id>("ids", ids), matrix<float>("weights", weights),
-                                                vector<std::int32_t>("live_tokens", live_tokens).data},
-                        tag);
-      };
-      return ids.dtype() == dtype_of<std::int64_t>() ? from(std::int64_t{}) : from(std::int32_t{});
-    });
-    return {{context_.memory(), made}, context_.device()};
+    return bound(run([&]<class T>(typed<T>& moe) {
+      return with_routing(ids, weights, live_tokens,
+                          [&](const auto& chosen) { return moe.plan(chosen, tag); });
+    }));
   }
 
-  /// Returns the rows of an inbox, which is free again once the tensor is gone.
-  nb::object dispatch(const plan<Device>& made, const tensor& tokens) {
+  void refuse_dispatch(const std::string& cause) {
+    run([&]<class T>(typed<T>& moe) { moe.refuse_dispatch(cause); });
+  }
+
+  /// Returns the plan and a list: the rows of an inbox, and with `weighting::expert` their weights.
+  nb::tuple dispatch_direct(const tensor& ids, const tensor& weights, const tensor& live_tokens,
+                            const tensor& tokens, std::uint32_t tag) {
+    return decode(ids, weights, live_tokens, tokens,
+                  [&](auto& moe, const auto& chosen, auto rows) { return moe.dispatch(chosen, rows, tag); });
+  }
+
+  /// As `dispatch_direct`.
+  nb::tuple dispatch_shared(const tensor& ids, const tensor& weights, const tensor& live_tokens,
+                            const tensor& tokens, std::uint32_t tag) {
+    return decode(ids, weights, live_tokens, tokens, [&](auto& moe, const auto& chosen, auto rows) {
+      return moe.dispatch_shared(chosen, rows, tag);
+    });
+  }
+
+  /// Returns the plan and a list: the rows of an inbox, and their slots and weights.
+  nb::tuple dispatch_tokens(const tensor& ids, const tensor& weights, const tensor& live_tokens,
+                            const tensor& tokens, std::uint32_t tag) {
+    return decode(ids, weights, live_tokens, tokens, [&](auto& moe, const auto& chosen, auto rows) {
+      return moe.dispatch_tokens(chosen, rows, tag);
+    });
+  }
+
+  void combine_tokens(const plan<Device>& made, const tensor& sums, const tensor& addend,
+                      const tensor& output) {
+    with_element("sums", sums, [&]<class U>(U) {
+      run([&]<class T>(typed<T>& moe) {
+        moe.combine_tokens(made.value, matrix<U>("sums", sums), matrix<U>("output", output),
+                           matrix<U>("addend", addend));
+      });
+    });
+  }
+
+  /// For rows to which the experts applied the weights.
+  void unweighted_combine_backward(const plan<Device>& made, const tensor& output_gradient,
+                                   const tensor& rows_gradient) {
+    with_element("the output's gradient", output_gradient, [&]<class U>(U) {
+      run([&]<class T>(typed<T>& moe) {
+        moe.combine_backward(made.value, matrix<U>("the output's gradient", output_gradient),
+                             matrix<U>("the rows' gradient", rows_gradient));
+      });
+    });
+  }
+
+  /// From the gradient of the weights that arrived: a vector for rows, or a matrix for `dispatch_tokens`.
+  void weights_backward(const plan<Device>& made, const tensor& arrived, const tensor& weights_gradient) {
+    run([&]<class T>(typed<T>& moe) {
+      const char* const name = "the arrived weights' gradient";
+      const auto gradient = matrix<float>("the weights' gradient", weights_gradient);
+      if (arrived.ndim() == 1)
+        moe.weights_backward(made.value, vector<float>(name, arrived), gradient);
+      else
+        moe.weights_backward(made.value, matrix<float>(name, arrived), gradient);
+    });
+  }
+
+  /// Returns the list that `dispatch_direct` does. The inbox is free again once the tensors are gone.
+  nb::list dispatch(const plan<Device>& made, const tensor& tokens) {
     return std::visit(
         [&]<class T>(typed<T>& moe) {
           return lend_inbox(
@@ -145,13 +211,52 @@ class dispatcher {
     return context_.run([&] { return std::visit(work, moe_); });
   }
 
+  plan<Device> bound(const hmoe::plan& made) const { return {{context_.memory(), made}, context_.device()}; }
+
   template <class T>
-  nb::object lend_inbox(const hmoe::inbox<T>& inbox) const {
-    return lend(inbox.rows(), context_.device(), keep(with_memory<hmoe::inbox<T>>{context_.memory(), inbox}));
+  nb::list lend_inbox(const hmoe::inbox<T>& inbox) const {
+    const nb::capsule owner = keep(with_memory<hmoe::inbox<T>>{context_.memory(), inbox});
+    nb::list lent;
+    lent.append(lend(inbox.rows(), context_.device(), owner));
+    if (experts_weigh_) {
+      const hmoe::vector_view<const float> weights = inbox.weights();
+      lent.append(lend(hmoe::matrix_view{weights.data, weights.size, 1}, context_.device(), owner));
+    }
+    return lent;
+  }
+
+  /// The slots and weights lie in the plan, so they do not hold the inbox.
+  template <class T>
+  nb::list lend_inbox(const hmoe::token_inbox<T>& inbox) const {
+    const nb::capsule made = keep(bound(inbox.plan()));
+    nb::list lent;
+    lent.append(lend(inbox.rows(), context_.device(),
+                     keep(with_memory<hmoe::token_inbox<T>>{context_.memory(), inbox})));
+    lent.append(lend(inbox.slots(), context_.device(), made));
+    lent.append(lend(inbox.weights(), context_.device(), made));
+    return lent;
+  }
+
+  /// `call(moe, routing, tokens)` is a dispatch that makes its own plan.
+  template <class Call>
+  nb::tuple decode(const tensor& ids, const tensor& weights, const tensor& live_tokens, const tensor& tokens,
+                   const Call& call) {
+    return std::visit(
+        [&]<class T>(typed<T>& moe) {
+          const hmoe::matrix_view<const T> rows = matrix<T>("tokens", tokens);
+          const auto inbox = context_.run([&] {
+            return with_routing(ids, weights, live_tokens,
+                                [&](const auto& chosen) { return call(moe, chosen, rows); });
+          });
+          return nb::make_tuple(bound(inbox.plan()), lend_inbox(inbox));
+        },
+        moe_);
   }
 
   context<Device> context_;
   any_dispatcher moe_;
+  bool experts_weigh_ =
+      std::visit([](const auto& moe) { return moe.options().weighting == hmoe::weighting::expert; }, moe_);
 };
 
 }  // namespace hmoe_torch

@@ -71,19 +71,21 @@ inline hmoe::exchange_options read_exchange(nb::handle options) {
 
 inline hmoe::dispatcher_options read_dispatcher(nb::handle options) {
   using hmoe::sizing, hmoe::summation;
-  return {.experts = field<std::int64_t>(options, "experts"),
-          .top_k = field<std::int64_t>(options, "top_k"),
-          .hidden = field<std::int64_t>(options, "hidden"),
-          .max_tokens = field<std::int64_t>(options, "max_tokens"),
-          .summation = field<summation>(
-              options, "summation", {{"by_node", summation::by_node}, {"by_choice", summation::by_choice}}),
-          .sizing = field<sizing>(options, "sizing", {{"exact", sizing::exact}, {"fixed", sizing::fixed}}),
-          .row_alignment = field<std::int64_t>(options, "row_alignment"),
-          .rows_per_expert = field<std::int64_t>(options, "rows_per_expert"),
-          .max_inbox_rows = field<std::int64_t>(options, "max_inbox_rows"),
-          .max_row_bytes = field<std::int64_t>(options, "max_row_bytes"),
-          .inboxes = field<int>(options, "inboxes"),
-          .exchange = read_exchange(options.attr("exchange"))};
+  return {
+      .experts = field<std::int64_t>(options, "experts"),
+      .top_k = field<std::int64_t>(options, "top_k"),
+      .hidden = field<std::int64_t>(options, "hidden"),
+      .max_tokens = field<std::int64_t>(options, "max_tokens"),
+      .summation = field<summation>(options, "summation",
+                                    {{"by_node", summation::by_node}, {"by_choice", summation::by_choice}}),
+      .sizing = field<sizing>(options, "sizing", {{"exact", sizing::exact}, {"fixed", sizing::fixed}}),
+      .weighting = field<bool>(options, "experts_weigh") ? hmoe::weighting::expert : hmoe::weighting::output,
+      .row_alignment = field<std::int64_t>(options, "row_alignment"),
+      .rows_per_expert = field<std::int64_t>(options, "rows_per_expert"),
+      .max_inbox_rows = field<std::int64_t>(options, "max_inbox_rows"),
+      .max_row_bytes = field<std::int64_t>(options, "max_row_bytes"),
+      .inboxes = field<int>(options, "inboxes"),
+      .exchange = read_exchange(options.attr("exchange"))};
 }
 
 }  // namespace hmoe_torch

@@ -2,6 +2,7 @@
 expert-parallel implementation "hmoe" for transformers."""
 
 from . import _optimizers, _transformers_saving, _wrappers
+from ._decoding import Inbox, TokenInbox, combine_tokens
 from ._dispatch import Plan, combine, dispatch
 from ._dispatcher import Dispatcher
 from ._exchange import Communicator, Exchange, all_to_all
@@ -22,11 +23,14 @@ __all__ = [
     "Exchange",
     "ExpertShard",
     "Gate",
+    "Inbox",
     "MoE",
     "Plan",
     "SwiGLUExperts",
+    "TokenInbox",
     "all_to_all",
     "combine",
+    "combine_tokens",
     "dispatch",
     "expert_parameters",
     "register_ep_implementation",

@@ -63,10 +63,14 @@ class _Dispatch(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, rows_gradient: Tensor) -> tuple[None, Tensor]:
-        plan = ctx.plan
-        gradient = rows_gradient.new_empty((plan.tokens, rows_gradient.shape[1]))
-        plan._move(plan._moe.dispatch_backward, plan._native, rows_gradient=rows_gradient, gradient=gradient)
-        return None, gradient
+        return None, return_gradient(ctx.plan, rows_gradient)
+
+
+def return_gradient(plan: Plan, rows_gradient: Tensor) -> Tensor:
+    """The tokens' gradient, from that of the rows that they became."""
+    gradient = rows_gradient.new_empty((plan.tokens, rows_gradient.shape[1]))
+    plan._move(plan._moe.dispatch_backward, plan._native, rows_gradient=rows_gradient, gradient=gradient)
+    return gradient
 
 
 @torch.compiler.disable
@@ -80,12 +84,12 @@ def dispatch(plan: Plan, tokens: Tensor) -> Tensor:
     # `record_stream` protects only PyTorch's own memory, and the caller may read the rows on another stream.
     if torch.is_grad_enabled() or tokens.is_cuda:
         return _Dispatch.apply(plan, tokens)
-    return dispatch_to_inbox(plan, tokens)
+    return dispatch_to_inbox(plan, tokens)[0]
 
 
-def dispatch_to_inbox(plan: Plan, tokens: Tensor) -> Tensor:
-    """`dispatch` with no gradient and no copy, for rows that only the current stream reads."""
-    return torch.from_dlpack(plan._move(plan._moe.dispatch, plan._native, tokens=tokens))
+def dispatch_to_inbox(plan: Plan, tokens: Tensor) -> list[Tensor]:
+    """`dispatch` with no gradient and no copy: the rows, and their weights if the experts apply those."""
+    return [torch.from_dlpack(lent) for lent in plan._move(plan._moe.dispatch, plan._native, tokens=tokens)]
 
 
 def _sum_rows(plan: Plan, rows: Tensor, addend: Tensor | None) -> Tensor:

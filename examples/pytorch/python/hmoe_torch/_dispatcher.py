@@ -2,15 +2,17 @@
 
 import itertools
 import weakref
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from types import SimpleNamespace
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import Any, ClassVar, Literal, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._dispatch import Plan
+from ._decoding import Inbox, TokenInbox, keep
+from ._dispatch import Plan, dispatch, dispatch_to_inbox
 from ._exchange import Exchange
 from ._groups import gather_objects, resolve
 from ._peers import peers_of
@@ -18,12 +20,18 @@ from ._place import Place, hidden_from_modes, require_matrix
 
 TAGS = 2**32  # a tag is one word of a plan's first message
 FIRST_ROOM = 64  # tokens: enough for decoding, at little memory
+# With no more tokens than this on a rank, the trips of a plan cost more than the direct path's extra copy.
+FEW_TOKENS = 128
+PATHS = ("automatic", "planned", "direct")
 TOKEN_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # A rank that needs another dispatcher refuses its plan with this, which tells the others at no steady cost.
 _REBUILD = "the dispatcher must be rebuilt for these tokens."
 
 # Used as a set that keeps the order of construction, which is the same on all ranks.
 live_dispatchers: weakref.WeakKeyDictionary["Dispatcher", None] = weakref.WeakKeyDictionary()
+
+
+_Call = Literal["plan", "direct", "tokens", "shared"]
 
 
 class _Form(NamedTuple):
@@ -43,7 +51,9 @@ class Dispatcher:
     """Takes the fields of `hmoe::dispatcher_options`, which it reads once. Collective and blocking.
 
     It holds no weights, so layers can share it, and a deep copy of a model does. Without `max_tokens` it
-    grows when any rank needs it to. Inside a layer it follows the tokens' dtype and device.
+    grows when any rank needs it to. Inside a layer, and in the calls that take tokens, it follows their dtype
+    and device. `path` is the one that layers take; "automatic" is direct in evaluation mode, or with a small
+    `max_tokens`.
     """
 
     _: KW_ONLY
@@ -62,6 +72,8 @@ class Dispatcher:
     max_row_bytes: int = 0
     inboxes: int = 3
     exchange: Exchange = Exchange()
+    path: Literal["automatic", "planned", "direct"] = "automatic"
+    _experts_weigh: ClassVar[bool] = False  # `hmoe::weighting::expert`, which only the hook uses
 
     def __post_init__(self) -> None:
         if self.max_tokens is None and self.sizing == "fixed":
@@ -75,6 +87,7 @@ class Dispatcher:
         self._may_have_failed = False
         self._use(_Form(self.dtype, Place(self.device).device, self.top_k, self.hidden))
         self._local_experts: list[int] = self._native.local_experts()
+        self._path = _agreed_path(self._group, self.path, self.max_tokens)
         live_dispatchers[self] = None
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Dispatcher":
@@ -103,7 +116,41 @@ class Dispatcher:
         `live_tokens`, one int32 on the device, makes the later tokens padding; it is read when the work runs.
         `tag` tells apart the layers that share the dispatcher: ranks that give different tags all raise.
         """
-        return self._plan(ids, weights, tag, live_tokens=live_tokens)
+        return self._start("plan", ids, weights, tag, live_tokens=live_tokens)[0]
+
+    @torch.compiler.disable
+    def dispatch(
+        self, ids: Tensor, weights: Tensor, tokens: Tensor, live_tokens: Tensor | None = None, *, tag: int = 0
+    ) -> Inbox:
+        """`plan` and `dispatch` in one trip, for a few tokens. Collective, as is its backward pass.
+
+        Only its own rank knows of an overflow, so `combine` raises that, on all ranks.
+        """
+        plan, lent = self._start("direct", ids, weights, tag, live_tokens=live_tokens, tokens=tokens)
+        return Inbox(plan, *keep(plan, tokens, lent))
+
+    @torch.compiler.disable
+    def dispatch_tokens(
+        self, ids: Tensor, weights: Tensor, tokens: Tensor, live_tokens: Tensor | None = None, *, tag: int = 0
+    ) -> TokenInbox:
+        """As `dispatch`, but gives a row for each token, for `combine_tokens`. The experts weigh them."""
+        plan, lent = self._start("tokens", ids, weights, tag, live_tokens=live_tokens, tokens=tokens)
+        rows, slots, arrived = lent
+        rows, arrived = keep(plan, tokens, (rows, arrived))
+        return TokenInbox(plan, rows, slots.clone() if slots.is_cuda else slots, arrived)
+
+    @torch.compiler.disable
+    def dispatch_shared(
+        self, ids: Tensor, weights: Tensor, tokens: Tensor, live_tokens: Tensor | None = None, *, tag: int = 0
+    ) -> Inbox:
+        """For ranks that all hold the same tokens and routing: each takes its own rows, and nothing is sent.
+
+        `combine` gives every rank the whole output, and the backward pass, from the same gradient on all, the
+        whole gradients. A bad argument raises on its own rank alone. Bad ids, an overflow, and routings or
+        tags that differ raise in `combine`, on all ranks.
+        """
+        plan, lent = self._start("shared", ids, weights, tag, live_tokens=live_tokens, tokens=tokens)
+        return Inbox(plan, *keep(plan, tokens, lent))
 
     def synchronize(self) -> None:
         """Waits for the stream, with the deadline. Raises for a bad id or overflow met with fixed sizes."""
@@ -121,27 +168,54 @@ class Dispatcher:
             self._may_have_failed = True
 
     @torch.compiler.disable
-    def _plan(
+    def _dispatch_for_layer(
+        self, ids: Tensor, weights: Tensor, tokens: Tensor, tag: int, *, training: bool, lends: bool = False
+    ) -> tuple[Plan, Sequence[Tensor]]:
+        """Takes the path that all ranks do, so a rank's own number of tokens has no say.
+
+        It gives the rows, and their weights if the experts apply those. With `lends`, only the current stream
+        reads them, so with gradients off even a GPU's are not copied.
+        """
+        in_place = lends and not torch.is_grad_enabled()
+        if self._path == "direct" or (self._path == "automatic" and not training):
+            plan, lent = self._start("direct", ids, weights, tag, tokens=tokens)
+        else:
+            plan, _ = self._start("plan", ids, weights, tag, tokens=tokens)
+            if not (in_place or self._experts_weigh):
+                return plan, [dispatch(plan, tokens)]
+            lent = dispatch_to_inbox(plan, tokens)
+        return plan, lent if in_place else keep(plan, tokens, lent)
+
+    def _start(
         self,
+        call: _Call,
         ids: Tensor,
         weights: Tensor,
         tag: int,
         *,
         live_tokens: Tensor | None = None,
         tokens: Tensor | None = None,
-    ) -> Plan:
-        """A layer gives its `tokens`, which the dispatcher then checks and follows."""
+        follows: bool = True,
+    ) -> tuple[Plan, list[Tensor]]:
+        """Gives the plan, and the tensors that came with it, which are hmoe's own memory.
+
+        It checks the `tokens` that it is given, and `follows` their form or refuses another.
+        """
         self._check()
         form, count, cause = self._form, 0, ""
         try:
             _check_routing(ids, weights, live_tokens, tag)
-            form, count = self._form if tokens is None else _form_of(tokens, ids), len(ids)
+            count = ids.shape[0]
+            if call != "plan" or tokens is not None:
+                form = _form_of(tokens, ids)
+            if not follows and form != self._form:
+                raise ValueError(f"hmoe: the tokens are {form}, but the dispatcher is for {self._form}.")
             weights = weights.float()
         except ValueError as failure:
             cause = str(failure)
         while True:
             try:
-                return self._plan_or_refuse(cause, form, ids, weights, live_tokens, tag)
+                return self._start_or_refuse(call, cause, form, (ids, weights, live_tokens, tokens), tag)
             except ValueError as refusal:
                 # Every rank gets the same text, so all take the same branch.
                 if not str(refusal).endswith(_REBUILD):
@@ -149,23 +223,36 @@ class Dispatcher:
             with hidden_from_modes():
                 self._rebuild(form, count)
 
-    def _plan_or_refuse(
-        self, cause: str, form: _Form, ids: Tensor, weights: Tensor, live_tokens: Tensor | None, tag: int
-    ) -> Plan:
-        if not cause and (form != self._form or (self._grows and len(ids) > self._room)):
+    def _start_or_refuse(
+        self, call: _Call, cause: str, form: _Form, inputs: tuple[Any, ...], tag: int
+    ) -> tuple[Plan, list[Tensor]]:
+        ids, weights, live_tokens, tokens = inputs
+        if not cause and (form != self._form or (self._grows and ids.shape[0] > self._room)):
             cause = _REBUILD
         if not cause:
             view = self._place.view
             count = None if live_tokens is None else live_tokens.view(1)
             try:
-                views = view("ids", ids), view("weights", weights), view("live_tokens", count)
+                views = [view("ids", ids), view("weights", weights), view("live_tokens", count)]
+                if call != "plan":
+                    views.append(view("tokens", tokens))
             except ValueError as failure:
                 cause = str(failure)
         if cause:
-            self._native.refuse_plan(cause.removeprefix("hmoe: "))
-        plan = Plan(self, self._native.plan(*views, tag), weights)
+            self._refuse(call, cause)
+        if call == "plan":
+            made, lent = self._native.plan(*views, tag), []
+        else:
+            made, lent = getattr(self._native, f"dispatch_{call}")(*views, tag)
         self._may_have_failed = self.sizing == "fixed" or form.device.type != "cpu"
-        return plan
+        return Plan(self, made, weights), [torch.from_dlpack(each) for each in lent]
+
+    def _refuse(self, call: _Call, cause: str) -> None:
+        """Raises, and makes the other ranks' call raise, unless that is a shared one, which hears nothing."""
+        if call == "shared" and cause != _REBUILD:
+            raise ValueError(cause)
+        name = {"direct": "refuse_dispatch", "tokens": "refuse_dispatch_tokens"}.get(call, "refuse_plan")
+        getattr(self._native, name)(cause.removeprefix("hmoe: "))
 
     def _rebuild(self, form: _Form, tokens: int) -> None:
         needs = gather_objects(self._group, (str(form), tokens))
@@ -188,12 +275,25 @@ class Dispatcher:
         if form not in self._built:
             place = Place(form.device)
             options = SimpleNamespace(**self._options | form._asdict() | {"max_tokens": room})
+            options.experts_weigh = self._experts_weigh
             sample = place.view("dtype", torch.empty(1, dtype=form.dtype, device=form.device))
             peers = peers_of(self._group, form.device, options.exchange.timeout)
             self._built[form] = place, place.connect("Dispatcher", peers, options, sample)
         self._place, self._native = self._built[form]
         self._form, self._room = form, room
         self.dtype, self.device, self.top_k, self.hidden = form
+
+
+def _agreed_path(group: dist.ProcessGroup | None, path: str, max_tokens: int | None) -> str:
+    """Collective. It stays "automatic" if the layers' mode is to decide."""
+    paths = gather_objects(group, path)
+    for rank, theirs in enumerate(paths):
+        if theirs not in PATHS:
+            raise ValueError(f"hmoe: path is {theirs!r}; it must be one of {', '.join(PATHS)}.")
+        if theirs != paths[0]:
+            raise ValueError(f"hmoe: ranks disagree on path: {paths[0]} on rank 0, {theirs} on rank {rank}.")
+    few = max_tokens is not None and max_tokens <= FEW_TOKENS
+    return "direct" if path == "automatic" and few else path
 
 
 def _check_routing(ids: Tensor, weights: Tensor, live_tokens: Tensor | None, tag: int) -> None:
@@ -211,10 +311,12 @@ def _check_routing(ids: Tensor, weights: Tensor, live_tokens: Tensor | None, tag
         raise ValueError(f"hmoe: tag is {tag!r}; it must be an integer from 0 to {TAGS - 1}.")
 
 
-def _form_of(tokens: Tensor, ids: Tensor) -> _Form:
+def _form_of(tokens: Tensor | None, ids: Tensor) -> _Form:
+    if not isinstance(tokens, Tensor):
+        raise ValueError(f"hmoe: tokens is a {type(tokens).__name__}; it must be a tensor.")
     require_matrix("tokens", tokens)
     if tokens.dtype not in TOKEN_DTYPES:
         raise ValueError(f"hmoe: tokens are {tokens.dtype}; they must be float32, bfloat16 or float16.")
-    if len(tokens) != len(ids):
+    if tokens.shape[0] != ids.shape[0]:
         raise ValueError(f"hmoe: there are {len(tokens)} tokens, but ids has {len(ids)} rows.")
     return _Form(tokens.dtype, tokens.device, ids.shape[1], tokens.shape[1])

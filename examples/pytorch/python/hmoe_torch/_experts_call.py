@@ -1,18 +1,21 @@
 """Serves transformers' call `experts(tokens, ids, weights)` with experts that are split over ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from ._backward import depending_on
-from ._dispatch import Plan, combine, dispatch, dispatch_to_inbox
+from ._decoding import combine_results
+from ._dispatch import Plan
 from ._dispatcher import Dispatcher
 from ._held import held_by
 from ._tags import LayerTag
 
 ExpertsForward = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+CALL_EQUALLY_OFTEN = "Every rank must call the model equally often; in generate, pass synced_gpus=True."
 
 
 class ExpertsCall:
@@ -24,18 +27,31 @@ class ExpertsCall:
         self.dispatcher = dispatcher
         self._tag = LayerTag(tag)
 
+    @property
+    def tag(self) -> int:
+        return self._tag.value
+
+    @property
+    def training(self) -> bool:
+        return self._experts.training
+
     @torch.compiler.disable
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         try:
-            plan = self.dispatcher._plan(top_k_index, top_k_weights, self._tag.value, tokens=hidden_states)
+            plan, arrived = self.dispatcher._dispatch_for_layer(
+                top_k_index, top_k_weights, hidden_states, self.tag, training=self.training, lends=True
+            )
         except TimeoutError as failure:
-            raise TimeoutError(
-                f"{failure} Every rank must call the model equally often; in generate, pass synced_gpus=True."
-            ) from None
-        rows = (dispatch if torch.is_grad_enabled() else dispatch_to_inbox)(plan, hidden_states)
+            raise TimeoutError(f"{failure} {CALL_EQUALLY_OFTEN}") from None
+        return combine_results(plan, self.run_experts(plan, arrived, top_k_weights.dtype))
+
+    def run_experts(self, plan: Plan, arrived: Sequence[Tensor], weights_dtype: torch.dtype) -> Tensor:
+        """`arrived` is the rows, and their weights if the experts apply those."""
+        rows = arrived[0]
+        weights = arrived[1].to(weights_dtype) if len(arrived) > 1 else None
         if (held := held_by(self._experts)) is None:
-            return combine(plan, self._run(rows, plan))
-        return combine(plan, held.run(lambda scaled: self._run(scaled, plan), rows))
+            return self._run(rows, weights, plan)
+        return held.run(lambda scaled: self._run(scaled, weights, plan), rows)
 
     def _run_on_nothing(self, rows: Tensor) -> Tensor:
         output = torch.zeros_like(rows)
@@ -50,12 +66,13 @@ class ExpertsCall:
             output = output + self._forward(zeros, ids, zeros.new_ones(1, 1))[:0].sum().to(rows.dtype)
         return depending_on(output, rows, self._experts)
 
-    def _run(self, rows: Tensor, plan: Plan) -> Tensor:
+    def _run(self, rows: Tensor, weights: Tensor | None, plan: Plan) -> Tensor:
         used = plan.host_offsets[-1]  # with fixed sizes, later rows hold no data
         if used == 0:
             return self._run_on_nothing(rows)
-        # Each row is a token with one choice, whose weight combine applies.
+        # Each row is a token with one choice. If its weight has not come with it, combine applies that.
         ids = torch.repeat_interleave(plan.offsets.diff().long(), output_size=used).unsqueeze(1)
-        output = self._forward(rows if used == len(rows) else rows[:used], ids, rows.new_ones(used, 1))
+        weights = rows.new_ones(used, 1) if weights is None else weights[:used]
+        output = self._forward(rows if used == len(rows) else rows[:used], ids, weights)
         output = output.to(rows.dtype)
         return output if used == len(rows) else functional.pad(output, (0, 0, 0, len(rows) - used))

@@ -1,8 +1,10 @@
 """The expert-parallel implementation that transformers knows as "hmoe"."""
 
 import itertools
+import socket
 import weakref
-from dataclasses import replace
+from dataclasses import fields, replace
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -11,16 +13,23 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from ._dispatcher import Dispatcher
+from ._dispatcher import PATHS, Dispatcher
 from ._exchange import Communicator, Exchange
 from ._experts_call import ExpertsCall
 from ._groups import gather_objects
 from ._imports import after_import
 from ._place import hidden_from_modes
-from ._shared_batch import SharedBatch
+from ._shared_batch import SharedBatch, explain
+from ._shared_call import SharedCalls
 
 _HOOK_MODULE = "transformers.distributed.expert_parallel"
 _FROM_THE_MODEL = {"experts", "top_k", "hidden", "dtype", "device", "group"}
+
+
+class _WeighingDispatcher(Dispatcher):
+    """The experts apply the routing's weights, and so round each product as the whole model does."""
+
+    _experts_weigh = True
 
 
 class _ModelState:
@@ -28,26 +37,42 @@ class _ModelState:
 
     def __init__(self, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh, options: dict[str, Any]) -> None:
         self._ep_group, self._tp_group = ep_mesh.get_group(), tp_mesh.get_group()
-        self._options = options
+        self._path = options.get("path", "automatic")
+        self._options = options | {"path": "automatic" if self._path == "shared" else self._path}
         self._dispatchers: dict[int, Dispatcher] = {}  # by the number of experts
         self._shared_batches: dict[torch.device, SharedBatch] = {}
+        self._shared_calls: dict[Dispatcher, SharedCalls] = {}
         self.new_tag = itertools.count(1).__next__
 
-    def dispatcher(self, experts: int, tokens: Tensor, ids: Tensor) -> Dispatcher:
+    def dispatcher(self, experts: int, tokens: Tensor, ids: Tensor, weights: Tensor) -> Dispatcher:
         if experts not in self._dispatchers:
             with hidden_from_modes():
                 # Ranks may finish loading minutes apart, which PyTorch's own deadline allows for.
-                gather_objects(self._ep_group, None)
-                self._dispatchers[experts] = Dispatcher(
+                hosts = gather_objects(self._ep_group, socket.gethostname())
+                options = {"summation": self._default_summation(hosts, tokens)} | self._options
+                rounds_products = options["summation"] == "by_choice" and weights.element_size() == 2
+                self._dispatchers[experts] = (_WeighingDispatcher if rounds_products else Dispatcher)(
                     experts=experts,
                     top_k=ids.shape[-1],
                     hidden=tokens.shape[-1],
                     dtype=tokens.dtype,
                     device=tokens.device,
                     group=self._ep_group,
-                    **self._options,
+                    **options,
                 )
         return self._dispatchers[experts]
+
+    def _default_summation(self, hosts: list[str], tokens: Tensor) -> str:
+        """A 16-bit partial sum moves the logits by percents, and inside one node it saves little."""
+        nodes = self._options.get("exchange", Exchange()).nodes or hosts
+        return "by_choice" if len(set(nodes)) == 1 and tokens.element_size() == 2 else "by_node"
+
+    def shared_calls(self, dispatcher: Dispatcher) -> SharedCalls | None:
+        """For experts whose ranks all hold one batch. Fixed sizes would report a difference too late."""
+        wanted = self._path in ("automatic", "shared") and dispatcher.sizing == "exact"
+        if wanted and dispatcher not in self._shared_calls:
+            self._shared_calls[dispatcher] = SharedCalls(dispatcher, forced=self._path == "shared")
+        return self._shared_calls.get(dispatcher)
 
     def shared_batch(self, device: torch.device) -> SharedBatch | None:
         if self._tp_group.size() > 1 and device not in self._shared_batches:
@@ -63,6 +88,10 @@ class _ModelState:
         return self._shared_batches.get(device)
 
 
+def _by_slices(call: ExpertsCall, batch: SharedBatch, *inputs: Tensor) -> Tensor:
+    return batch.join_slices(call(*map(batch.own_slice, inputs)), inputs[0])
+
+
 def _implementation(hook: ModuleType, name: str, options: dict[str, Any]) -> type:
     # By the identity of the mesh, which transformers shares among a model's layers.
     models: weakref.WeakValueDictionary[int, _ModelState] = weakref.WeakValueDictionary()
@@ -70,10 +99,15 @@ def _implementation(hook: ModuleType, name: str, options: dict[str, Any]) -> typ
     class HmoeEP(hook.EPImplementation):  # type: ignore[name-defined]
         def __init__(self, experts: nn.Module, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> None:
             super().__init__(experts, ep_mesh, tp_mesh)
+            if options.get("path") == "shared" and not self.shares_batch:
+                raise ValueError(
+                    'hmoe: path="shared" needs one batch on all ranks of ep_size; set tp_size to it.'
+                )
             self._model = models.setdefault(id(ep_mesh), _ModelState(ep_mesh, tp_mesh, options))
             self._tag = self._model.new_tag()
             self._experts = experts
             self._call: ExpertsCall | None = None
+            self._shared: SharedCalls | None = None
             experts._hmoe_hook = self  # which a deep copy meets before the `forward` that transformers sets
 
         def __deepcopy__(self, memo: dict[int, Any]) -> "HmoeEP":
@@ -89,13 +123,20 @@ def _implementation(hook: ModuleType, name: str, options: dict[str, Any]) -> typ
         def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
             if self._call is None:
                 experts = self.num_local_experts * self.ep_mesh.size()
-                dispatcher = self._model.dispatcher(experts, hidden_states, top_k_index)
+                dispatcher = self._model.dispatcher(experts, hidden_states, top_k_index, top_k_weights)
                 self._call = ExpertsCall(self._experts, self.experts_forward, dispatcher, self._tag)
+                self._shared = self._model.shared_calls(dispatcher) if self.shares_batch else None
             inputs = hidden_states, top_k_index, top_k_weights
-            if (shared := self._model.shared_batch(hidden_states.device)) is None:
+            if (batch := self._model.shared_batch(hidden_states.device)) is None:
                 return self._call(*inputs)
-            mine = self._call(*map(shared.own_slice, inputs))
-            return shared.join_slices(mine, hidden_states)
+            by_slices = partial(_by_slices, self._call, batch)
+            try:
+                if self._shared is None:
+                    return by_slices(*inputs)
+                return self._shared.run(self._call, inputs, by_slices)
+            except (RuntimeError, TimeoutError) as failure:
+                explain(failure)
+                raise
 
     return HmoeEP
 
@@ -103,10 +144,15 @@ def _implementation(hook: ModuleType, name: str, options: dict[str, Any]) -> typ
 def register_ep_implementation(name: str = "hmoe", **options: Any) -> None:
     """Makes `ep_implementation=name` use a `Dispatcher` with these options, for models loaded from now on.
 
-    Importing the package registers "hmoe" with none. It does not import transformers.
+    Importing the package registers "hmoe" with none. It does not import transformers. Here `path` may also
+    be "shared", which takes `dispatch_shared` for batches of any length, and in training too.
     """
-    if unknown := options.keys() - (Dispatcher.__dataclass_fields__.keys() - _FROM_THE_MODEL):
+    if unknown := options.keys() - ({field.name for field in fields(Dispatcher)} - _FROM_THE_MODEL):
         raise ValueError(f"hmoe: {', '.join(sorted(unknown))} is not an option that the hook can set.")
+    if (path := options.get("path", "automatic")) not in (*PATHS, "shared"):
+        raise ValueError(f"hmoe: path is {path!r}; it must be one of {', '.join(PATHS)}, shared.")
+    if path == "shared" and options.get("sizing") == "fixed":
+        raise ValueError('hmoe: path="shared" needs exact sizes, to check in time that the batch is shared.')
 
     def register(hook: ModuleType) -> None:
         if hasattr(hook, "EPImplementation"):  # older versions have no hook

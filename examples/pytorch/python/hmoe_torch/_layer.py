@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ._backward import depending_on
-from ._dispatch import Plan, combine, dispatch
+from ._dispatch import Plan, combine
 from ._dispatcher import Dispatcher
 from ._float32 import Conversion, sparing
 from ._held import HeldExperts, held_by, held_within
@@ -120,8 +120,10 @@ class MoE(nn.Module):
     def forward(self, states: Tensor) -> Tensor:
         tokens = states.reshape(-1, states.shape[-1])
         ids, weights = route(self.router(tokens), self._top_k, self.gate, self.bias)
-        plan = self.dispatcher._plan(ids, weights, self._tag.value, tokens=tokens)
-        rows = self.experts(dispatch(plan, tokens), plan)
+        plan, (rows,) = self.dispatcher._dispatch_for_layer(
+            ids, weights, tokens, self._tag.value, training=self.training
+        )
+        rows = self.experts(rows, plan)
         shared = None if self.shared_expert is None else self.shared_expert(tokens)
         return combine(plan, rows, shared).view(*states.shape[:-1], rows.shape[1])
 

@@ -22,6 +22,16 @@ _REMEDY = (
 )
 
 
+def compared_columns(batch: Tensor) -> Tensor:
+    return batch.detach()[..., :: max(1, batch.shape[-1] // COMPARED_COLUMNS)]
+
+
+def explain(failure: RuntimeError | TimeoutError) -> None:
+    """Raises a fuller error if batches of unequal lengths, which make different calls, may be the cause."""
+    if isinstance(failure, TimeoutError) or "ranks disagree" in str(failure):
+        raise type(failure)(f"{failure} The ranks' batches may differ in length. {_REMEDY}") from failure
+
+
 def _longest_slice(ranks: Communicator, tokens: int) -> int:
     return -(-tokens // ranks.size)
 
@@ -59,13 +69,8 @@ class SharedBatch:
 
     def _join(self, mine: Tensor, batch: Tensor) -> Tensor:
         self._raise_if_differed()  # this layer's plan has waited for the GPU, so an earlier answer is here
-        sample = batch.detach()[:, :: max(1, batch.shape[1] // COMPARED_COLUMNS)]
-        try:
-            joined, samples = _gather(self.ranks, mine, len(batch), sample.flatten())
-        except (RuntimeError, TimeoutError) as failure:
-            if not isinstance(failure, TimeoutError) and "ranks disagree" not in str(failure):
-                raise
-            raise type(failure)(f"{failure} The ranks' batches may differ in length. {_REMEDY}") from failure
+        sample = compared_columns(batch)
+        joined, samples = _gather(self.ranks, mine, len(batch), sample.flatten())
         with hidden_from_modes():
             samples = samples.float().unflatten(1, sample.shape)
             allowed = TOLERANCE * samples[0].abs().amax(1, keepdim=True)
