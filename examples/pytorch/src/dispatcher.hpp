@@ -103,6 +103,10 @@ class dispatcher {
     run([&]<class T>(typed<T>& moe) { moe.refuse_dispatch(cause); });
   }
 
+  void refuse_dispatch_tokens(const std::string& cause) {
+    run([&]<class T>(typed<T>& moe) { moe.refuse_dispatch(cause, hmoe::dispatch_path::tokens); });
+  }
+
   /// Returns the plan and a list: the rows of an inbox, and with `weighting::expert` their weights.
   nb::tuple dispatch_direct(const tensor& ids, const tensor& weights, const tensor& live_tokens,
                             const tensor& tokens, std::uint32_t tag) {

@@ -58,6 +58,7 @@ void define_module(nb::module_& scope) {
       .def("refuse_plan", &moe::refuse_plan)
       .def("plan", &moe::make_plan, given, given, optional, given)
       .def("refuse_dispatch", &moe::refuse_dispatch)
+      .def("refuse_dispatch_tokens", &moe::refuse_dispatch_tokens)
       .def("dispatch_direct", &moe::dispatch_direct, given, given, optional, given, given)
       .def("dispatch_shared", &moe::dispatch_shared, given, given, optional, given, given)
       .def("dispatch_tokens", &moe::dispatch_tokens, given, given, optional, given, given)

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from hmoe_torch._dispatcher import live_dispatchers
+from hmoe_torch._dispatcher import Dispatcher, live_dispatchers
 
 RANKS = 4
 JOB_SECONDS = 1800  # several times what all model types need on two busy cores
@@ -54,6 +54,19 @@ def shared_folder(request):
     folder = Path(REPORTS, re.sub(r"\W", "_", request.node.nodeid))
     folder.mkdir(exist_ok=True)
     return folder
+
+
+@pytest.fixture
+def calls_made(monkeypatch):
+    """Gains "plan", "direct", "tokens" or "shared" whenever a dispatcher starts such a call."""
+    calls, start = [], Dispatcher._start
+
+    def recorded(dispatcher, call, *arguments, **options):
+        calls.append(call)
+        return start(dispatcher, call, *arguments, **options)
+
+    monkeypatch.setattr(Dispatcher, "_start", recorded)
+    return calls
 
 
 @pytest.fixture(autouse=True)

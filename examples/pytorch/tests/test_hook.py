@@ -202,14 +202,80 @@ def test_one_different_token_in_a_shared_batch_raises_on_all(layout, training, s
         assert_near(logits_of(split, text), logits_of(original, text))
 
 
-def test_a_shared_batch_of_unequal_lengths_raises_on_all(shared_folder):
+@pytest.mark.parametrize(("gradients", "longer"), [(True, 6), (False, 6), (False, 100)])
+def test_a_shared_batch_of_unequal_lengths_raises_on_all(gradients, longer, shared_folder):
     _, split = load_split(random_model(), shared_folder, "tp_for_experts_alone")
-    with pytest.raises(RuntimeError, match="hmoe: .* may differ in length.* same input"):
-        logits_of(split, text_of(0, length=6 if dist.get_rank() == 1 else 5))  # both have slices of 2
+    raising = pytest.raises(RuntimeError, match="hmoe: .* may differ in length.* same input")
+    with torch.set_grad_enabled(gradients), raising:
+        logits_of(split, text_of(0, length=longer if dist.get_rank() == 1 else 5))  # 5 and 6 have slices of 2
 
 
 @torch.no_grad()
-def test_a_shared_batch_may_differ_by_rounding(shared_folder):
+def test_a_shared_batch_may_differ_by_rounding(shared_folder, calls_made):
     original, split = load_split(random_model(), shared_folder, "tp_for_experts_alone")
     split.get_input_embeddings().weight.mul_(1 + dist.get_rank() * 2**-22)
     assert_near(logits_of(split, text_of(0)), logits_of(original, text_of(0)))
+    calls_made.clear()
+    logits_of(split, text_of(0))
+    assert calls_made == ["direct"] * 2  # it does not try the shared path again
+
+
+@torch.no_grad()
+def test_a_shared_batch_takes_the_shared_path_if_it_is_short(shared_folder, calls_made):
+    original, split = load_split(random_model(), shared_folder, "tp_for_experts_alone")
+    logits_of(split, text_of(0))
+    for length, training, expected in ((1, False, "shared"), (65, False, "direct"), (1, True, "plan")):
+        calls_made.clear()
+        text = text_of(0, length)
+        assert_near(logits_of(split.train(training), text), logits_of(original, text))
+        assert calls_made == [expected] * 2
+
+
+@torch.no_grad()
+def test_one_ranks_bad_call_on_the_shared_path_raises_on_all(shared_folder, calls_made):
+    _, split = load_split(random_model(), shared_folder, "tp_for_experts_alone")
+    first, second = experts_of(split)
+    tokens, ids, weights = torch.ones(4, 32), torch.arange(8).view(4, 2), torch.ones(4, 2)
+    expected, odd = first(tokens, ids, weights), dist.get_rank() == 1
+    second(tokens, ids, weights)
+    for mistake, cause in (
+        (lambda: first(tokens, ids.float(), weights), "on rank 1 .*ids has the wrong dtype"),
+        (lambda: first(tokens, ids * 0 + 77, weights), "on rank 1 .*is 77"),
+        (lambda: first(tokens.half(), ids, weights), "ranks disagree on their tokens"),
+        (lambda: first(tokens * 2, ids, weights), "hold different tokens"),
+        (lambda: second(tokens, ids, weights), "different layers"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            mistake() if odd else first(tokens, ids, weights)
+    calls_made.clear()
+    assert torch.equal(first(tokens, ids, weights), expected)
+    assert calls_made == ["shared"]
+
+
+def test_the_shared_path_can_be_forced_on_training_and_long_batches(shared_folder, calls_made):
+    hmoe_torch.register_ep_implementation("always_shared", path="shared")
+    original, split = load_split(random_model(), shared_folder, "tp_for_experts_alone", "always_shared")
+    check_training_step(original, split.train(), "tp_for_experts_alone", lambda _: text_of(0, length=70))
+    assert set(calls_made) == {"shared"}
+    with torch.no_grad():
+        split.get_input_embeddings().weight.mul_(1 + dist.get_rank() * 2**-18)
+        with pytest.raises(ValueError, match="needs the same bits on all ranks"):
+            logits_of(split, text_of(0))
+    with pytest.raises(ValueError, match="needs one batch on all ranks"):
+        load_split(original, shared_folder / "again", "fsdp", "always_shared")
+
+
+@pytest.mark.parametrize("path", ["planned", "direct", "shared"])
+def test_in_bfloat16_the_experts_round_as_in_the_whole_model(path, shared_folder):
+    """Granite's router gives 16-bit weights. One token leaves some ranks with no rows."""
+    hmoe_torch.register_ep_implementation(path, path=path)
+    models = load_split(random_model("granitemoe").bfloat16(), shared_folder, "tp_for_experts_alone", path)
+    for length in (1, 9):
+        wanted, got = (logits_of(model, text_of(0, length)) for model in models)
+        with torch.no_grad():
+            inferred = logits_of(models[1], text_of(0, length))
+        assert torch.equal(got, wanted) and torch.equal(inferred, wanted)
+        (loss_of(got) + loss_of(wanted)).backward()
+    expected, gradients = map(gradients_of, models)
+    for name, gradient in expected.items():
+        assert_near(whole(gradients[name]), gradient, name, tolerance=5e-2)

@@ -9,6 +9,7 @@ import contextlib
 import zlib
 from array import array
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -66,10 +67,11 @@ class SharedCalls:
         return output
 
     def _prepare(self) -> None:
-        """Grows the buffers with a length that all ranks know, so that unequal batches cannot stall that."""
+        """Has both paths allocate with lengths that all ranks know. Unequal batches would stall in that."""
         built = self._dispatcher._form, self._dispatcher._room
         if built != self._prepared_for:
-            self._share_nothing(self._most_tokens, tag=0)
+            self._send_nothing("shared", self._most_tokens, tag=0)
+            self._send_nothing("direct", 0, tag=0)
             self._prepared_for = built
 
     def _attempt(self, call: ExpertsCall, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor | None:
@@ -80,7 +82,7 @@ class SharedCalls:
             plan, lent = dispatcher._start("shared", ids, weights, tag, tokens=tokens, follows=False)
         except ValueError:
             assert dispatcher._group is not None
-            self._share_nothing(len(tokens), tag=dispatcher._group.rank())
+            self._send_nothing("shared", len(tokens), tag=dispatcher._group.rank())
             return None
         arrived = keep(plan, tokens, lent) if torch.is_grad_enabled() else lent
         results = call.run_experts(plan, arrived, weights.dtype)
@@ -91,12 +93,12 @@ class SharedCalls:
         except TimeoutError as failure:
             raise TimeoutError(f"{failure} {CALL_EQUALLY_OFTEN}") from None
 
-    def _share_nothing(self, tokens: int, tag: int) -> None:
+    def _send_nothing(self, path: Literal["shared", "direct"], tokens: int, tag: int) -> None:
         dtype, device, top_k, hidden = self._dispatcher._form
         with hidden_from_modes(), torch.no_grad():
             nowhere = torch.full((tokens, top_k), -1, device=device)
             zeros = torch.zeros(tokens, hidden, dtype=dtype, device=device)
-            plan, lent = self._dispatcher._start("shared", nowhere, nowhere.float(), tag, tokens=zeros)
+            plan, lent = self._dispatcher._start(path, nowhere, nowhere.float(), tag, tokens=zeros)
             with contextlib.suppress(ValueError):  # the tags differ
                 combine(plan, lent[0])
 
