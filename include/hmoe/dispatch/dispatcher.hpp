@@ -36,7 +36,7 @@ template <element T, hmoe::executor Executor>
 class dispatcher {
   using engine_type = detail::dispatch_engine<typename Executor::backend_type>;
   using operation = detail::row_operation;
-  using path = detail::dispatch_path;
+  using path = dispatch_path;
 
  public:
   /// Blocking. The transport must outlive every call on the dispatcher.
@@ -145,9 +145,10 @@ class dispatcher {
         .template arrivals<float8_e4m3>();
   }
 
-  /// As `refuse_plan`, where the other ranks call the `dispatch` that takes a routing.
-  void refuse_dispatch(const std::string& cause) {
-    engine()->refuse_dispatch(cause, {operation::dispatch, matrix_view<const T>{}});
+  /// As `refuse_plan`, where the other ranks make the unquantised call of the path `which`: `direct` or
+  /// `tokens`.
+  void refuse_dispatch(const std::string& cause, dispatch_path which = dispatch_path::direct) {
+    engine()->refuse_dispatch(which, cause, {operation::dispatch, matrix_view<const T>{}});
   }
 
   /// As the `dispatch` that takes a routing, but gives a row for each token, with its choices beside it. The
