@@ -256,7 +256,9 @@ def test_the_shared_path_can_be_forced_on_training_and_long_batches(shared_folde
     hmoe_torch.register_ep_implementation("always_shared", path="shared")
     original, split = load_split(random_model(), shared_folder, "tp_for_experts_alone", "always_shared")
     check_training_step(original, split.train(), "tp_for_experts_alone", lambda _: text_of(0, length=70))
-    assert set(calls_made) == {"shared"}
+    calls_made.clear()  # of those that allocated
+    logits_of(split, text_of(0, length=70))
+    assert calls_made == ["shared"] * 2
     with torch.no_grad():
         split.get_input_embeddings().weight.mul_(1 + dist.get_rank() * 2**-18)
         with pytest.raises(ValueError, match="needs the same bits on all ranks"):

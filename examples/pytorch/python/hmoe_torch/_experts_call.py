@@ -1,6 +1,7 @@
 """Serves transformers' call `experts(tokens, ids, weights)` with experts that are split over ranks."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from ._tags import LayerTag
 
 ExpertsForward = Callable[[Tensor, Tensor, Tensor], Tensor]
 
+FEW_ROWS = 64  # for which Python lists the slots sooner than six of PyTorch's operators start
 CALL_EQUALLY_OFTEN = "Every rank must call the model equally often; in generate, pass synced_gpus=True."
 
 
@@ -67,12 +69,23 @@ class ExpertsCall:
         return depending_on(output, rows, self._experts)
 
     def _run(self, rows: Tensor, weights: Tensor | None, plan: Plan) -> Tensor:
-        used = plan.host_offsets[-1]  # with fixed sizes, later rows hold no data
+        offsets = plan.host_offsets
+        used = offsets[-1]  # with fixed sizes, later rows hold no data
         if used == 0:
             return self._run_on_nothing(rows)
         # Each row is a token with one choice. If its weight has not come with it, combine applies that.
-        ids = torch.repeat_interleave(plan.offsets.diff().long(), output_size=used).unsqueeze(1)
-        weights = rows.new_ones(used, 1) if weights is None else weights[:used]
-        output = self._forward(rows if used == len(rows) else rows[:used], ids, weights)
-        output = output.to(rows.dtype)
-        return output if used == len(rows) else functional.pad(output, (0, 0, 0, len(rows) - used))
+        ids = _slot_of_each_row(plan, offsets, rows.is_cpu)
+        if weights is None:
+            weights = rows.new_ones(used, 1)
+        spare = rows.shape[0] - used
+        if spare == 0:
+            return self._forward(rows, ids, weights).to(rows.dtype)
+        output = self._forward(rows[:used], ids, weights[:used]).to(rows.dtype)
+        return functional.pad(output, (0, 0, 0, spare))
+
+
+def _slot_of_each_row(plan: Plan, offsets: list[int], on_cpu: bool) -> Tensor:
+    if on_cpu and offsets[-1] <= FEW_ROWS:
+        slots = [[slot] for slot, (start, end) in enumerate(pairwise(offsets)) for _ in range(start, end)]
+        return torch.tensor(slots, dtype=torch.int64, device="cpu")
+    return torch.repeat_interleave(plan.offsets.diff().long(), output_size=offsets[-1]).unsqueeze(1)

@@ -23,7 +23,7 @@ _REMEDY = (
 
 
 def compared_columns(batch: Tensor) -> Tensor:
-    return batch.detach()[..., :: max(1, batch.shape[-1] // COMPARED_COLUMNS)]
+    return batch[..., :: max(1, batch.shape[-1] // COMPARED_COLUMNS)]
 
 
 def explain(failure: RuntimeError | TimeoutError) -> None:
@@ -69,7 +69,7 @@ class SharedBatch:
 
     def _join(self, mine: Tensor, batch: Tensor) -> Tensor:
         self._raise_if_differed()  # this layer's plan has waited for the GPU, so an earlier answer is here
-        sample = compared_columns(batch)
+        sample = compared_columns(batch.detach())
         joined, samples = _gather(self.ranks, mine, len(batch), sample.flatten())
         with hidden_from_modes():
             samples = samples.float().unflatten(1, sample.shape)
