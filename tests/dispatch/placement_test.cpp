@@ -93,6 +93,22 @@ TEST_F(Placement, TokensPreferTheirOwnRankAndThenTheirNode) {
   });
 }
 
+TEST_F(Placement, LeftoverRowsAreSpreadOverTheReplicas) {
+  constexpr int experts = 30, sender = 3;
+  const auto all = tabulate<std::int32_t>(1, experts, [](int, int expert) { return expert; });
+  on_ranks(4, [&](const executor& exec, thread_transport& world) {
+    auto moe = make_dispatcher<float>(
+        exec, world,
+        {.experts = experts, .top_k = 1, .hidden = 1, .max_tokens = experts, .spare_slots = experts});
+    moe.set_placement({experts, {all, all, all, {}}});
+    const array<std::int32_t> ids(exec, all);
+    const array<float> weights(exec, experts);
+    const int tokens = world.rank() == sender ? experts : 0;
+    const plan made = moe.plan(routing{ids.matrix(1).slice(0, tokens), weights.matrix(1).slice(0, tokens)});
+    EXPECT_EQ(made.inbox_rows(), world.rank() == sender ? 0 : experts / 3);
+  });
+}
+
 TEST_F(Placement, WeightsMoveBetweenTablesAndGradientsSum) {
   constexpr int experts = 5, width = 37;
   for (int seed = 0; seed < (on_gpu ? 4 : 30) && !HasFailure(); ++seed) {

@@ -2,6 +2,7 @@
 /// Placements made from measured loads: replicas that last, and shadows of one step's hottest experts.
 #pragma once
 
+#include <cstdint>
 #include <span>
 #include <vector>
 
@@ -17,12 +18,25 @@ HMOE_DETAIL_INLINE std::vector<double> rank_loads(std::span<const double> expert
                                                   const placement& table);
 
 /// Replicates hot experts and spreads the slots so that the busiest rank's load (see `rank_loads`) is low,
-/// and never above that of DeepSeek's EPLB. Ranks' numbers of slots differ by at most one.
+/// and with `min_replicas` at 1 never above that of DeepSeek's EPLB. A rank holds an expert twice only if it
+/// has more slots than there are experts for it, or if no other table was found that is as even as EPLB's.
+/// Ranks' numbers of slots differ by at most one.
 ///
 /// `expert_loads` are summed over all ranks, in any unit. Local, and allocates; equal arguments give every
 /// rank the same table.
 HMOE_DETAIL_INLINE placement balanced_placement(std::span<const double> expert_loads, const topology& nodes,
                                                 const balance_options& options = {});
+
+/// As `balanced_placement`, but changes few of the slots of `current`, and leaves the rest in their places.
+/// The busiest rank may have `options.tolerance` more than in a table made from scratch. `current` may have
+/// any number of slots on a rank, such as none on a new one. Local; allocates.
+HMOE_DETAIL_INLINE placement rebalanced_placement(std::span<const double> expert_loads, const topology& nodes,
+                                                  const placement& current,
+                                                  const balance_options& options = {});
+
+/// The slots of `to` whose rank lacks that expert in `from`: how many experts' weights `move_experts` sends
+/// between ranks. Local; allocates.
+HMOE_DETAIL_INLINE std::int64_t experts_to_move(const placement& from, const placement& to);
 
 /// Shadows the n experts that make this step's time least:
 ///

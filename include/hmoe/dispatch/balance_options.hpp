@@ -6,14 +6,24 @@
 
 namespace hmoe {
 
-/// The options of `balanced_placement`.
+/// The options of `balanced_placement` and `rebalanced_placement`.
 struct balance_options {
-  /// Slots on all ranks together, at least one per expert. 0 means exactly one per expert.
+  /// Slots on all ranks together, at least `min_replicas` per expert. 0 means as few as will do, or in a
+  /// rebalance those of the current table if it has more.
   std::int64_t slots = 0;
   /// The gate's groups: equal runs of consecutive experts. If they are a multiple of the nodes, each group
   /// stays within one node, so that a token which picks few groups visits few nodes. (Uneven nodes must also
   /// have room for whole groups.)
   std::int64_t groups = 1;
+  /// Each expert is on at least this many ranks, and on as many nodes, or on all if there are fewer. Above 1,
+  /// groups do not stay within nodes. If small nodes have too few slots for it, the error says how many would
+  /// do.
+  std::int64_t min_replicas = 1;
+  /// For a rebalance: the share by which the busiest rank's load may be higher, so that fewer weights move.
+  double tolerance = 0.02;
+  /// Whether every step calls `plan`. If not, senders pick the nearest replica, and to keep that even, the
+  /// table has more of an expert's replicas in one node. So more rows cross the network.
+  bool planned_only = false;
 };
 
 /// The inputs of the cost model of `shadowed_placement`. The fields that start at 0 must be set, unless they

@@ -21,18 +21,20 @@ inline std::string join_with_and(const std::vector<std::string>& items) {
   return joined;
 }
 
-/// "rank 5" or "ranks 0-4, 6 and 7", from rising ranks.
-inline std::string name_ranks(const std::vector<int>& ranks) {
+/// "expert 5" or "experts 0-4, 6 and 7", from rising numbers.
+inline std::string name_numbered(const char* noun, const std::vector<int>& numbers) {
   std::vector<std::string> runs;
-  for (std::size_t first = 0; first < ranks.size();) {
+  for (std::size_t first = 0; first < numbers.size();) {
     std::size_t last = first;
-    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
+    while (last + 1 < numbers.size() && numbers[last + 1] == numbers[last] + 1) ++last;
     if (last == first + 1) last = first;
-    runs.push_back(last == first ? text(ranks[first]) : text(ranks[first], "-", ranks[last]));
+    runs.push_back(last == first ? text(numbers[first]) : text(numbers[first], "-", numbers[last]));
     first = last + 1;
   }
-  return (ranks.size() == 1 ? "rank " : "ranks ") + join_with_and(runs);
+  return text(noun, numbers.size() == 1 ? " " : "s ", join_with_and(runs));
 }
+
+inline std::string name_ranks(const std::vector<int>& ranks) { return name_numbered("rank", ranks); }
 
 /// "rank 5 (node gpu-c) and ranks 8-11 (node gpu-d)". Nodes are left out while they are still unknown.
 inline std::string name_ranks(const std::vector<int>& ranks, const topology& nodes) {

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include <hmoe/detail/dispatch/balancer.hpp>
+#include <hmoe/detail/dispatch/rebalancer.hpp>
 #include <hmoe/detail/dispatch/shadows.hpp>
 #include <hmoe/detail/values/definitions.hpp>
 
@@ -19,7 +19,25 @@ HMOE_DETAIL_INLINE std::vector<double> rank_loads(std::span<const double> expert
 
 HMOE_DETAIL_INLINE placement balanced_placement(std::span<const double> expert_loads, const topology& nodes,
                                                 const balance_options& options) {
-  return detail::balance(expert_loads, nodes, options);
+  const detail::balance_problem job = detail::checked_job(expert_loads, nodes, options);
+  return {std::ssize(expert_loads), detail::balance(job, nodes, options.groups)};
+}
+
+HMOE_DETAIL_INLINE placement rebalanced_placement(std::span<const double> expert_loads, const topology& nodes,
+                                                  const placement& current, const balance_options& options) {
+  const detail::balance_problem job =
+      detail::checked_job(expert_loads, nodes, options, std::ssize(current.slots()));
+  detail::require(current.experts() == std::ssize(expert_loads) && current.ranks() == nodes.ranks(),
+                  "the current placement has ", current.experts(), " experts on ", current.ranks(),
+                  " ranks, but there are ", expert_loads.size(), " loads and ", nodes.ranks(), " ranks.");
+  return {current.experts(), detail::rebalance(job, nodes, detail::table_of(current), options)};
+}
+
+HMOE_DETAIL_INLINE std::int64_t experts_to_move(const placement& from, const placement& to) {
+  detail::require(from.experts() == to.experts() && from.ranks() == to.ranks(), "one placement has ",
+                  from.experts(), " experts on ", from.ranks(), " ranks, but the other has ", to.experts(),
+                  " on ", to.ranks(), ".");
+  return detail::count_transfers(detail::table_of(from), detail::table_of(to));
 }
 
 HMOE_DETAIL_INLINE placement shadowed_placement(std::span<const double> expert_loads, const placement& base,

@@ -4,49 +4,52 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <numeric>
 #include <queue>
 #include <utility>
 #include <vector>
 
-#include <hmoe/detail/dispatch/packing.hpp>
+#include <hmoe/detail/dispatch/balance_problem.hpp>
 
 namespace hmoe::detail {
 
-/// Starts from EPLB's answer, and keeps only changes that lighten the busiest rank. The packing's items are
-/// indices into `loads`, and its bins are the ranks.
+/// Real loads change by more than this from one step to the next.
+inline constexpr double close_enough = 1.001;
+
+/// Starts from EPLB's answer, and keeps only changes that lighten the busiest rank. So with no budget it
+/// gives EPLB's. It heeds loads alone: an expert's slots may share a rank.
 class replica_search {
  public:
-  replica_search(std::vector<double> loads, std::vector<bin_shape> ranks, search_budget budget)
-      : loads_(std::move(loads)),
-        ranks_(std::move(ranks)),
+  replica_search(const balance_problem& problem, search_budget budget)
+      : loads_(problem.loads),
+        ranks_(problem.ranks),
+        least_(problem.min_replicas),
         budget_(budget),
-        replicas_(greedy_replicas()),
+        replicas_(greedy_replicas(problem.slots())),
         best_(pack()) {
-    const double mean =
-        std::accumulate(loads_.begin(), loads_.end(), 0.0) / static_cast<double>(ranks_.size());
+    const double mean = problem.mean();
     while (best_.peak() > mean * close_enough && move_a_replica()) {
     }
   }
 
-  const packing& best() const { return best_; }
+  slot_table best() const {
+    slot_table table(ranks_.size());
+    for (std::size_t rank = 0; rank < table.size(); ++rank) table[rank] = best_.items_of(rank);
+    return table;
+  }
 
  private:
-  /// Real loads change by more than this from one step to the next.
-  static constexpr double close_enough = 1.001;
   /// How many of the likeliest experts are tried as the giver or the taker of a slot.
   static constexpr std::size_t candidates = 4;
   /// What sorting and packing cost per slot, in comparisons.
   static constexpr std::int64_t packing_cost = 32;
 
-  /// One slot each, then each spare slot to the expert with the most load per slot.
-  std::vector<std::int32_t> greedy_replicas() const {
-    std::vector<std::int32_t> replicas(loads_.size(), 1);
+  /// The least for each, then each spare slot to the expert with the most load per slot.
+  std::vector<std::int32_t> greedy_replicas(std::int64_t slots) const {
+    std::vector<std::int32_t> replicas(loads_.size(), least_);
     std::priority_queue<std::pair<double, std::int32_t>> neediest;  // negated ids: the lowest wins a tie
-    for (const std::int32_t expert : first_integers(loads_.size())) neediest.emplace(loads_[expert], -expert);
-    std::int64_t spare = -std::ssize(loads_);
-    for (const bin_shape& rank : ranks_) spare += rank.items;
-    for (; spare > 0; --spare) {
+    for (const std::int32_t expert : first_integers(loads_.size()))
+      neediest.emplace(loads_[expert] / least_, -expert);
+    for (std::int64_t spare = slots - least_ * std::ssize(loads_); spare > 0; --spare) {
       const std::int32_t expert = -neediest.top().second;
       neediest.pop();
       neediest.emplace(loads_[expert] / ++replicas[expert], -expert);
@@ -85,7 +88,7 @@ class replica_search {
     };
     const std::vector<std::int32_t> everyone = first_integers(loads_.size());
     std::vector<std::int32_t> replicated = everyone;
-    std::erase_if(replicated, [&](std::int32_t expert) { return replicas_[expert] == 1; });
+    std::erase_if(replicated, [&](std::int32_t expert) { return replicas_[expert] == least_; });
 
     // Splitting an expert of the busiest rank lightens it. So does splitting a cold one, since every slot
     // must hold something, and the hottest experts need the lightest neighbours.
@@ -113,8 +116,9 @@ class replica_search {
     return false;
   }
 
-  std::vector<double> loads_;
-  std::vector<bin_shape> ranks_;
+  const std::vector<double>& loads_;
+  const std::vector<bin_shape>& ranks_;
+  std::int32_t least_;
   search_budget budget_;
   std::vector<std::int32_t> replicas_;
   packing best_;

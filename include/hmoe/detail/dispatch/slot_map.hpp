@@ -4,6 +4,9 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
 
 #include <hmoe/core/topology.hpp>
 #include <hmoe/dispatch/placement.hpp>
@@ -22,9 +25,10 @@ struct slot_map {
   const std::int32_t* node_first = nullptr;  // by rank, into `node_ranks`
   const std::int32_t* node_last = nullptr;
   const std::int32_t* node_ranks = nullptr;
+  const std::int32_t* first_leftover = nullptr;  // by replicated expert: which replica takes an odd row first
 
   static std::int64_t most_words(std::int64_t experts, std::int64_t slots, std::int64_t ranks) {
-    return 2 * experts + 2 * slots + 4 * ranks + 2;
+    return 3 * experts + 2 * slots + 4 * ranks + 2;
   }
 
   /// Writes the tables to `words`, and gives a map that reads them at `copy`. Their places depend only on
@@ -55,6 +59,18 @@ struct slot_map {
     for (int rank = 0; rank <= map.ranks; ++rank) first_slot[rank] = where.first_slot(rank);
     for (int rank = 0; rank < map.ranks; ++rank)
       std::fill(slot_rank + first_slot[rank], slot_rank + first_slot[rank + 1], rank);
+
+    // Each expert starts at the rank that the fewest before it start at. A hash breaks ties, so that no
+    // regular set of experts favours one rank.
+    std::int32_t* const first_leftover = take(map.first_leftover, where.experts());
+    std::vector<std::int32_t> starts(map.ranks);
+    for (std::int32_t i = 0; i < map.replicated_count; ++i) {
+      const std::span slots(replica_slot + first_replica[replicated[i]], where.replicas_of(replicated[i]));
+      const auto chosen = std::ranges::min_element(
+          slots, {}, [&](std::int32_t slot) { return std::pair(starts[slot_rank[slot]], mix(i, slot)); });
+      ++starts[slot_rank[*chosen]];
+      first_leftover[i] = static_cast<std::int32_t>(chosen - slots.begin());
+    }
 
     std::int32_t* const node_first = take(map.node_first, map.ranks);
     std::int32_t* const node_last = take(map.node_last, map.ranks);
@@ -91,11 +107,12 @@ struct spread_over_replicas {
   HMOE_HOST_DEVICE void operator()(std::int64_t index) const {
     const std::int32_t first = map.first_replica[map.replicated[index]];
     const std::int32_t last = map.first_replica[map.replicated[index] + 1];
+    const std::int32_t replicas = last - first;
     std::int64_t total = 0;
     for (int source = 0; source < map.ranks; ++source) total += wanted(source, index);
     for (std::int32_t replica = first; replica < last; ++replica) {
-      const std::int64_t rows = run_start(total, last - first, replica - first + 1) -
-                                run_start(total, last - first, replica - first);
+      const std::int32_t turn = (replica - first + replicas - map.first_leftover[index]) % replicas;
+      const std::int64_t rows = total / replicas + (turn < total % replicas ? 1 : 0);
       room[replica] = static_cast<std::int32_t>(smaller<std::int64_t>(rows, INT32_MAX));
       share[map.replica_slot[replica]] = 0;
       give(rank_of(replica), index, replica);
