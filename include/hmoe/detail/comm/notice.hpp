@@ -25,7 +25,7 @@ struct notice {
   };
 
   fixed_part from;
-  std::vector<int> awaited;
+  std::vector<int> awaited;  // after a failure, the peers that the transport blamed
   std::string cause;  // of a failure; otherwise what the rank found wrong with its process, if anything
 
   std::string encode() {

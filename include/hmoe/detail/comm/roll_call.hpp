@@ -30,7 +30,7 @@ class roll_call {
   /// did.
   roll_call(any_transport& peers, const topology& nodes, notice mine,
             const std::optional<std::string>& first_heard)
-      : nodes_(nodes), self_(mine.from.rank), held_(peers.notify(mine.encode())) {
+      : nodes_(nodes), size_(peers.size()), self_(mine.from.rank), held_(peers.notify(mine.encode())) {
     answers_[self_] = std::move(mine);
     if (first_heard) hear(*first_heard);
     if (!held_) return;
@@ -42,11 +42,13 @@ class roll_call {
 
   error verdict() const {
     if (const notice* failed = first_with(stop_reason::failure)) {
-      return {errc::backend, text(name(failed->from.rank), " failed in ", name_of(failed->from.during.what),
-                                  ": ", failed->cause)};
+      return {errc::backend,
+              text(name(failed->from.rank), " failed in ", name_of(failed->from.during.what), ": ",
+                   failed->cause),
+              0, failed->awaited.empty() ? std::vector{failed->from.rank} : failed->awaited};
     }
-    if (calls_differ()) return {errc::out_of_order, disagreement()};
-    return {errc::timeout, silence() + trouble()};
+    if (calls_differ()) return {errc::out_of_order, disagreement(), 0, suspects()};
+    return {errc::timeout, silence() + trouble(), 0, suspects()};
   }
 
  private:
@@ -81,6 +83,16 @@ class roll_call {
 
   std::vector<int> silent_ranks() const {
     return awaited_ranks([&](int peer) { return !answers_.contains(peer); });
+  }
+
+  /// Also those that nobody was waiting for yet, such as the ranks behind a lost node's leader.
+  std::vector<int> suspects() const {
+    if (!held_) return silent_ranks();
+    std::vector<int> absent;
+    for (int rank = 0; rank < size_; ++rank) {
+      if (!answers_.contains(rank)) absent.push_back(rank);
+    }
+    return absent;
   }
 
   std::vector<int> late_ranks() const {
@@ -161,6 +173,7 @@ class roll_call {
   }
 
   const topology& nodes_;
+  int size_;
   int self_;
   bool held_;
   std::map<int, notice> answers_;

@@ -51,7 +51,11 @@ class window {
     if (!blocks_->own) return;
     if (auto later =
             in_flight_->deferral_for({data(), static_cast<std::size_t>(bytes_)}, Backend::asynchronous)) {
-      later->held = std::move(blocks_);
+      // Only a kernel can still reach the neighbours' blocks, whose memory a mapping would keep.
+      if constexpr (Backend::asynchronous)
+        later->held = std::move(blocks_);
+      else
+        later->held = std::move(blocks_->own);
       deferred_releases::add(*std::move(later));
     }
   }
