@@ -26,6 +26,7 @@ enum class operation : std::uint8_t {
   set_placement,
   move_experts,
   sum_replicas,
+  wait_for_work,
   users_code,  // between calls
 };
 
@@ -33,7 +34,8 @@ inline const char* name_of(operation which) {
   constexpr std::array names{
       "construction",     "all_to_all",    "all_to_all_v", "all_gather",   "barrier",
       "calibrate",        "plan",          "dispatch",     "combine",      "dispatch_backward",
-      "combine_backward", "set_placement", "move_experts", "sum_replicas", "its own code"};
+      "combine_backward", "set_placement", "move_experts", "sum_replicas", "wait_for_work",
+      "its own code"};
   return names.at(static_cast<std::size_t>(which));
 }
 

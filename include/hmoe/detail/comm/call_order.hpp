@@ -74,7 +74,9 @@ class call_order {
   bool failed() const { return failed_; }
   /// Only once it has failed.
   const std::string& cause() const { return cause_; }
-  void fail(const std::string& cause) {
+  const std::vector<int>& suspects() const { return suspects_; }
+  void fail(const std::string& cause, const std::vector<int>& suspects) {
+    suspects_ = suspects;
     cause_ = cause.empty() ? "unknown" : cause;
     failed_ = true;
     stop_kernels();
@@ -123,6 +125,7 @@ class call_order {
   std::array<stream_position, 2> positions_;
   std::atomic<bool> failed_ = false;
   std::string cause_;
+  std::vector<int> suspects_;
   std::vector<std::uint64_t*> stop_words_;
 };
 

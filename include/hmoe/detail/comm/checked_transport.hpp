@@ -74,6 +74,12 @@ class checked_transport {
   /// core to the work that it hides behind.
   void set_background(bool background) { background_ = background; }
 
+  /// For waits that are meant to be long: their deadline, which may be infinite, and how they sleep.
+  void set_waits(time_span timeout, const backoff& pace) {
+    timeout_ = timeout;
+    pace_ = pace;
+  }
+
   /// Waits for the split calls that any user of the transport has begun on the host.
   void join() {
     if (!background_) order_->await_all();
@@ -86,10 +92,11 @@ class checked_transport {
     require(size_ == 1 || !order_->inherited(),
             "this object belongs to the process that made it; a forked child may only destroy it.");
     if (poisoned()) {
-      fail(errc::poisoned,
-           "this object cannot be used after an earlier failure; build a new one on a new transport. The "
-           "failure: ",
-           order_->cause().c_str());
+      throw error(errc::poisoned,
+                  "this object cannot be used after an earlier failure; build a new one on a new transport. "
+                  "The failure: " +
+                      order_->cause(),
+                  0, order_->suspects());
     }
   }
 
@@ -137,7 +144,7 @@ class checked_transport {
     }
     time_span charged{0};
     const bool in_time =
-        poll_until(timeout_, background_ ? in_background : in_foreground, done, [&](time_span waited) {
+        poll_until(timeout_, background_ ? in_background : pace_, done, [&](time_span waited) {
           if (waited - charged < accounting_period && waited <= timeout_) return;
           awaited_.clear();
           awaited(awaited_);
@@ -165,24 +172,24 @@ class checked_transport {
                       .awaited = awaited,
                       .cause = open_file_problem()};
     const error verdict = guarded([&] { return roll_call(*transport_, nodes_, mine, heard).verdict(); });
-    poison(cause_of(verdict));
+    poison(cause_of(verdict), verdict.suspects());
     throw error(verdict);
   }
 
   /// Leaves in the middle of a collective call: tells the peers, so that they need not wait for their
   /// deadline.
-  void abort_call(const std::string& cause) noexcept {
+  void abort_call(const std::string& cause, const std::vector<int>& suspects = {}) noexcept {
     if (order_->inherited()) return;
     join();
     if (poisoned()) return;
     try {
       notice mine{.from = {.rank = rank_, .why = stop_reason::failure, .during = current_},
-                  .awaited = {},
+                  .awaited = suspects,
                   .cause = cause};
       transport_->notify(mine.encode());
     } catch (...) {  // NOLINT(bugprone-empty-catch): the peers still have their deadline
     }
-    poison(cause);
+    poison(cause, suspects);
   }
 
   /// Runs part of a collective call. If it throws, the ranks are out of step for good.
@@ -202,10 +209,10 @@ class checked_transport {
       const error named = as_error(failure);
       std::string cause = cause_of(named);
       if (const std::string trouble = open_file_problem(); !trouble.empty()) cause += " It " + trouble;
-      abort_call(cause);
+      abort_call(cause, named.suspects());
       throw error(named.code(),
                   text(name_ranks({rank_}, nodes_), " failed in ", name_of(current_.what), ": ", cause),
-                  named.native_code());
+                  named.native_code(), named.suspects());
     } catch (...) {
       abort_call("an exception of unknown type.");
       throw;
@@ -232,9 +239,9 @@ class checked_transport {
 
   batch prepared() const { return {wire_.sends, wire_.receives, current_.tag()}; }
 
-  void poison(const std::string& cause) noexcept {
+  void poison(const std::string& cause, const std::vector<int>& suspects) noexcept {
     if (poisoned()) return;
-    order_->fail(cause);
+    order_->fail(cause, suspects);
     // An enqueued batch ends with its stream, so only one that was started can land later.
     if (!abandon_transport() && batch_in_flight_) {
       for (const auto& [peer, data, bytes] : wire_.sends)
@@ -303,6 +310,7 @@ class checked_transport {
   int size_;
   transport_features features_;
   time_span timeout_;
+  backoff pace_ = in_foreground;
   topology nodes_;
   call current_;
   bool background_ = false;

@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <vector>
 
 // The C++ bindings were removed from the standard, and would need another library.
 #ifndef OMPI_SKIP_MPICXX
@@ -65,7 +66,7 @@ inline void check_mpi(int status, const char* function, int peer = -1) {
   throw error(
       errc::backend,
       text(function, peer < 0 ? "" : text(" with rank ", peer), " failed: ", said, " (code ", status, ")."),
-      status);
+      status, peer < 0 ? std::vector<int>() : std::vector{peer});
 }
 
 inline bool request_done(mpi_request& pending) {
