@@ -1,4 +1,5 @@
-// The balancer and the queries, which need no executor, for hmoe::compiled.
+// The balancer, the queries and the work signal, which need no executor, for hmoe::compiled.
 #include <hmoe/detail/all_to_all/queries_impl.hpp>
+#include <hmoe/detail/comm/idle_wait_impl.hpp>
 #include <hmoe/detail/dispatch/balance_impl.hpp>
 #include <hmoe/detail/dispatch/queries_impl.hpp>

@@ -1,0 +1,247 @@
+// Ranks are lost at each stage of a step, and the survivors repeat it.
+#include "faults/scene.hpp"
+#include "support/memory_in_use.hpp"
+#include "support/served_layer.hpp"
+
+namespace hmoe::test {
+namespace {
+
+constexpr int serving_ranks = 4;
+
+struct loss {
+  static constexpr int on_entry = -1;
+  static constexpr int in_first_wait = -2;
+  static constexpr int never = -1;
+
+  serving_path path;
+  exchange_options exchange;
+  std::vector<int> victims;  // the first is lost at the stage, and the others with it
+  int call = never;          // the wait for work is 0, and the step's calls follow
+  int batch = on_entry;      // of the victim's in this call, before which it is lost; or one of the above
+  bool silent = true;        // or else its transport throws
+
+  std::string describe() const {
+    return detail::text("path ", static_cast<int>(path), ", ", name_of(exchange.algorithm), " on ",
+                        exchange.topology.nodes(), " nodes, windows ", exchange.windows, ", ", victims.size(),
+                        " lost from rank ", victims[0], " in call ", call, " at batch ", batch);
+  }
+};
+
+/// Plays one loss. The test stands in for the launcher, which says who is left and gives them a transport.
+class failover {
+ public:
+  explicit failover(loss what) : loss_(std::move(what)) {
+    loss_.exchange.timeout =
+        loss_.silent && loss_.call != loss::never ? short_timeout : detail::default_timeout;
+    on_ranks(serving_ranks, [&](const executor& exec, thread_transport& world) { play(exec, world); });
+  }
+
+  /// The first victim's stages, up to the loss.
+  const std::vector<loss>& stages() const { return stages_; }
+  /// On an overloaded machine, a healthy rank may miss a deadline or a roll call.
+  bool all_named_the_victims() const { return named_ == std::ssize(survivors_); }
+
+ private:
+  /// Keeps the ranks of many scenes from spinning through their deadlines.
+  static constexpr std::chrono::milliseconds gentle_poll{10};
+
+  void play(const executor& exec, thread_transport& inner) {
+    const int rank = inner.rank();
+    served_layer layer(exec, rank, table_.experts_of(rank));
+    std::vector<float> whole_jobs;
+    const bool victim = std::ranges::count(loss_.victims, rank) > 0;
+    const std::optional<error> failure = serve(exec, inner, layer, victim, whole_jobs);
+    if (victim || loss_.call == loss::never) return;
+    const std::unique_ptr<std::latch, void (*)(std::latch*)> at_end(
+        &recovered_, [](std::latch* all) { all->count_down(); });
+    ASSERT_TRUE(failure.has_value());
+    if (struck_ && failure->suspects() == loss_.victims) ++named_;
+
+    exchange_options exchange = loss_.exchange;
+    exchange.topology = topology_without(exchange.topology, loss_.victims);
+    exchange.timeout = detail::default_timeout;
+    const auto lost_below = std::ranges::count_if(loss_.victims, [&](int lost) { return lost < rank; });
+    auto moe = make_dispatcher<float>(exec, survivors_[rank - lost_below], served_layer::options(exchange));
+    moe.set_placement(placement_without(table_, loss_.victims));
+    const std::vector<float> repeated = layer.step(moe, loss_.path);
+    layer.expect_near_definition(repeated);
+    if (!whole_jobs.empty()) {
+      EXPECT_EQ(repeated, whole_jobs);
+    }
+  }
+
+  /// A good step, and then the one with the loss.
+  std::optional<error> serve(const executor& exec, thread_transport& inner, const served_layer& layer,
+                             bool victim, std::vector<float>& first_output) {
+    const bool first_victim = inner.rank() == loss_.victims[0];
+    loss at = loss_;
+    at.call = loss::never;
+    int batches = 0;
+    const auto reach = [&](int batch) {
+      if (first_victim && at.call != loss::never) {
+        at.batch = batch;
+        if (batch != loss::in_first_wait) stages_.push_back(at);
+        if (at.call == loss_.call && batch == loss_.batch) struck_ = true;
+      }
+      if (victim && struck_ && !loss_.silent) throw error(errc::backend, "the cable broke.");
+      if (victim && struck_) recovered_.wait();
+    };
+    const auto enter = [&] {
+      ++at.call;
+      batches = 0;
+      reach(loss::on_entry);
+      if (!first_victim && at.call == loss_.call && loss_.batch == loss::in_first_wait)
+        detail::poll_for(short_timeout / 2, [&] { return struck_.load(); });
+    };
+    tapped_transport world(inner);
+    world.before_start = [&](const batch&) { reach(batches++); };
+    world.in_long_wait = [&] {
+      reach(loss::in_first_wait);
+      if (struck_ && loss_.silent) std::this_thread::sleep_for(gentle_poll);
+    };
+    bool lined_up = false;
+    try {
+      ready_.wait();
+      work_signal signal(world, loss_.exchange);
+      auto moe = make_dispatcher<float>(exec, world, served_layer::options(loss_.exchange));
+      moe.set_placement(table_);
+      first_output = layer.step(moe, loss_.path);
+      lined_up = true;
+      warm_.wait();
+      enter();
+      signal.wait(world.rank() == 0 ? 1 : 0);
+      layer.step(moe, loss_.path, enter);
+      // A rank whose own part is over hears of the loss here, and one that no stage has struck is lost here.
+      if (first_victim && loss_.call != loss::never) struck_ = true;
+      at.call = loss::never;
+      signal.wait(world.rank() == 0 ? 1 : 0);
+    } catch (const error& failure) {
+      if (!lined_up) warm_.wait();
+      return failure;
+    }
+    return std::nullopt;
+  }
+
+  loss loss_;
+  placement table_ = served_layer::replicated(loss_.exchange.topology);
+  std::vector<thread_transport> survivors_ =
+      thread_transport::make_group(serving_ranks - static_cast<int>(loss_.victims.size()));
+  starting_line ready_{serving_ranks};
+  starting_line warm_{serving_ranks};
+  std::latch recovered_{std::ssize(survivors_)};
+  std::atomic<bool> struck_ = false;
+  std::atomic<int> named_ = 0;
+  std::vector<loss> stages_;
+};
+
+/// A run with no loss finds the stages.
+void add_losses(const loss& healthy, std::vector<loss>& all) {
+  const failover dry(healthy);
+  for (loss stage : dry.stages()) {
+    all.push_back(stage);
+    if (std::exchange(stage.batch, loss::in_first_wait) == loss::on_entry) all.push_back(stage);
+  }
+}
+
+void play_losses(const std::vector<loss>& all, int on_gpu_count) {
+  // Scenes that shared a GPU would hold each other up, so there a sample runs, one at a time.
+  const std::int64_t count = on_gpu ? std::min<std::int64_t>(on_gpu_count, std::ssize(all)) : std::ssize(all);
+  many_at_once(count, on_gpu ? 1 : (sanitized ? 16 : 48), [&](std::int64_t index) {
+    const loss& what = all[(2 * index + 1) * std::ssize(all) / (2 * count)];
+    SCOPED_TRACE(what.describe());
+    bool named = false;
+    for (int take = 0; take < takes && !named; ++take) named = failover(what).all_named_the_victims();
+    EXPECT_TRUE(named);
+  });
+  testing::Test::RecordProperty("losses", static_cast<int>(count));
+}
+
+/// Rank 2 leads its node.
+std::vector<loss> losses_of_a_rank() {
+  const topology two_nodes = topology::from_sizes({2, 2});
+  std::vector<loss> all;
+  for (const serving_path path : every_serving_path) {
+    add_losses({path, {.topology = topology::from_sizes({serving_ranks})}, {1}}, all);
+    add_losses({path, {.algorithm = algorithm::rail, .topology = two_nodes}, {3}}, all);
+    add_losses({path, {.algorithm = algorithm::flat, .topology = two_nodes, .windows = false}, {1}}, all);
+  }
+  add_losses({serving_path::planned, {.algorithm = algorithm::leader, .topology = two_nodes}, {2}}, all);
+  return all;
+}
+
+std::vector<loss> losses_of_a_node() {
+  std::vector<loss> all;
+  for (const serving_path path : every_serving_path)
+    add_losses({path, {.algorithm = algorithm::leader, .topology = topology::from_sizes({2, 2})}, {2, 3}},
+               all);
+  return all;
+}
+
+void expect_memory_back(int rounds, bool silent) {
+  std::vector<loss> stages;
+  add_losses({serving_path::planned, {.topology = topology::from_sizes({2, 2}), .windows = true}, {1}},
+             stages);
+  add_losses({serving_path::planned, {.topology = topology::from_sizes({2, 2}), .windows = false}, {1}},
+             stages);
+  // Only inside a call does a transport that throws tell the others.
+  if (!silent) std::erase_if(stages, [](const loss& stage) { return stage.batch < 0; });
+  std::vector<std::int64_t> in_use(rounds);
+  for (int round = 0; round < rounds; ++round) {
+    loss what = stages[round % stages.size()];
+    what.silent = silent;
+    EXPECT_TRUE(failover(what).all_named_the_victims()) << what.describe();
+    in_use[round] = memory_in_use();
+  }
+  expect_no_growth(in_use);
+}
+
+using Failover = on_device;
+
+TEST_F(Failover, SurvivorsRepeatTheStepWhereverARankIsLost) { play_losses(losses_of_a_rank(), 2); }
+
+TEST_F(Failover, SurvivorsRepeatTheStepWhereverANodeIsLost) { play_losses(losses_of_a_node(), 1); }
+
+TEST_F(Failover, MemoryComesBack) {
+  if (sanitized) GTEST_SKIP() << "a sanitizer has its own heap";
+  expect_memory_back(on_gpu ? 6 : 50, false);
+}
+
+// These wait out a deadline for each loss, and so take minutes: run them with
+// --gtest_also_run_disabled_tests.
+TEST_F(Failover, DISABLED_EveryStageRunsOnAGpuToo) {
+  play_losses(losses_of_a_rank(), INT32_MAX);
+  play_losses(losses_of_a_node(), INT32_MAX);
+}
+
+TEST_F(Failover, DISABLED_MemoryComesBackFromFiftySilentLosses) { expect_memory_back(50, true); }
+
+TEST_F(Failover, SurvivorsRestoreReplicasAndTakeInANewRank) {
+  const topology nodes = topology::from_sizes({2, 2});
+  const topology three = topology_without(nodes, {3});
+  const placement left = placement_without(served_layer::replicated(nodes), {3});
+  const placement restored = rebalanced_placement(served_layer::loads(), three, left, {.min_replicas = 2});
+  const placement joined = placement_with(restored, 1);
+  const placement whole = rebalanced_placement(served_layer::loads(), nodes, joined,
+                                               {.slots = 2 * served_layer::experts, .min_replicas = 2});
+  std::vector<thread_transport> survivors = thread_transport::make_group(three.ranks());
+  on_ranks(serving_ranks, [&](const executor& exec, thread_transport& world) {
+    const int rank = world.rank();
+    served_layer layer(exec, rank, placement_with(left, 1).experts_of(rank));
+    std::vector<float> before;
+    if (rank < three.ranks()) {
+      auto moe = make_dispatcher<float>(exec, survivors[rank], served_layer::options({.topology = three}));
+      layer.move_weights(moe, left, restored);
+      before = layer.step(moe, serving_path::planned);
+    }
+    auto moe = make_dispatcher<float>(exec, world, served_layer::options({.topology = nodes}));
+    layer.move_weights(moe, joined, whole);
+    const std::vector<float> after = layer.step(moe, serving_path::planned);
+    layer.expect_near_definition(after);
+    EXPECT_TRUE(before.empty() || before == after);
+  });
+  EXPECT_NO_THROW(placement_without(restored, {0, 1}));
+  EXPECT_NO_THROW(placement_without(whole, {0, 1}));
+}
+
+}  // namespace
+}  // namespace hmoe::test
