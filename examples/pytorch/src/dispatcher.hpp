@@ -10,7 +10,9 @@
 #include <vector>
 
 #include "context.hpp"
+#include "counters.hpp"
 #include "options.hpp"
+#include "placement.hpp"
 
 namespace hmoe_torch {
 
@@ -59,6 +61,37 @@ class dispatcher {
 
   std::vector<std::int32_t> local_experts() {
     return run([]<class T>(typed<T>& moe) { return listed(moe.local_experts()); });
+  }
+
+  std::vector<int> nodes() {
+    const hmoe::topology all = run([]<class T>(typed<T>& moe) { return moe.topology(); });
+    std::vector<int> labels(all.ranks());
+    for (int rank = 0; rank < all.ranks(); ++rank) labels[rank] = all.node_of(rank);
+    return labels;
+  }
+
+  nb::dict counters() {
+    return as_dict(run([]<class T>(typed<T>& moe) { return moe.counters(); }));
+  }
+
+  void set_placement(nb::handle table) {
+    run([where = read_placement(table)]<class T>(typed<T>& moe) { moe.set_placement(where); });
+  }
+
+  void move_experts(nb::handle from, nb::handle to, const tensor& rows, const tensor& moved) {
+    run([&, before = read_placement(from), after = read_placement(to)]<class T>(typed<T>& moe) {
+      moe.move_experts(before, matrix<std::uint8_t>("rows", rows), after,
+                       matrix<std::uint8_t>("the result", moved));
+    });
+  }
+
+  void sum_replicas(nb::handle from, nb::handle to, const tensor& rows, const tensor& summed) {
+    const hmoe::placement before = read_placement(from), after = read_placement(to);
+    with_element("rows", rows, [&]<class U>(U) {
+      run([&]<class T>(typed<T>& moe) {
+        moe.sum_replicas(before, matrix<U>("rows", rows), after, matrix<U>("the result", summed));
+      });
+    });
   }
 
   std::string why_no_windows() {

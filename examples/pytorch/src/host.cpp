@@ -1,5 +1,6 @@
 // The module for tensors on the CPU.
 #include "module.hpp"
+#include "work_signal.hpp"
 
 namespace hmoe_torch {
 
@@ -25,4 +26,8 @@ class host_device {
 
 }  // namespace hmoe_torch
 
-NB_MODULE(_host, scope) { hmoe_torch::define_module<hmoe_torch::host_device>(scope); }
+NB_MODULE(_host, scope) {
+  hmoe_torch::define_module<hmoe_torch::host_device>(scope);
+  hmoe_torch::define_placements(scope);
+  hmoe_torch::define_work_signal(scope);
+}

@@ -23,7 +23,10 @@ void define_module(nb::module_& scope) {
     try {
       std::rethrow_exception(thrown);
     } catch (const hmoe::error& failure) {
-      PyErr_SetString(exception_for(failure.code()), failure.what());
+      const nb::handle type = exception_for(failure.code());
+      const nb::object raised = type(failure.what());
+      raised.attr("suspects") = failure.suspects();
+      PyErr_SetObject(type.ptr(), raised.ptr());
     }
   });
   constexpr auto given = nb::arg();
@@ -52,6 +55,11 @@ void define_module(nb::module_& scope) {
   nb::class_<moe>(scope, "Dispatcher")
       .def(nb::init<nb::handle, nb::handle, nb::handle, const tensor&>())
       .def("local_experts", &moe::local_experts)
+      .def("nodes", &moe::nodes)
+      .def("counters", &moe::counters)
+      .def("set_placement", &moe::set_placement)
+      .def("move_experts", &moe::move_experts)
+      .def("sum_replicas", &moe::sum_replicas)
       .def("why_no_windows", &moe::why_no_windows)
       .def("synchronize", &moe::synchronize)
       .def("check", &moe::check)

@@ -83,6 +83,7 @@ inline hmoe::dispatcher_options read_dispatcher(nb::handle options) {
           .max_inbox_rows = field<std::int64_t>(options, "max_inbox_rows"),
           .max_row_bytes = field<std::int64_t>(options, "max_row_bytes"),
           .inboxes = field<int>(options, "inboxes"),
+          .spare_slots = field<int>(options, "spare_slots"),
           .exchange = read_exchange(options.attr("exchange"))};
 }
 

@@ -3,15 +3,17 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <atomic>
 #include <cstdint>
 #include <memory>
 #include <span>
-#include <stdexcept>
 #include <string>
 #include <utility>
+#include <vector>
 
+#include <hmoe/core/error.hpp>
 #include <hmoe/core/transport.hpp>
 
 #include "tensors.hpp"
@@ -23,6 +25,7 @@ struct gloo_group {
   struct outcome {
     std::atomic<bool> over = true;
     std::string failure;
+    std::vector<int> suspects;
   };
 
   gloo_group(nb::object python_peers, nb::dlpack::device where)
@@ -30,10 +33,12 @@ struct gloo_group {
         rank(nb::cast<int>(peers.attr("rank"))),
         size(nb::cast<int>(peers.attr("size"))),
         device(where),
-        finish(nb::cpp_function([batch = latest](const std::string& failure) {
-          batch->failure = failure;
-          batch->over = true;
-        })) {}
+        finish(
+            nb::cpp_function([batch = latest](const std::string& failure, const std::vector<int>& suspects) {
+              batch->suspects = suspects;
+              batch->failure = failure;
+              batch->over = true;
+            })) {}
 
   nb::object peers;
   int rank;
@@ -77,7 +82,7 @@ struct hmoe::transport_traits<hmoe_torch::gloo_group> {
 
   static bool test(group& g) {
     if (!g.latest->over) return false;
-    if (!g.latest->failure.empty()) throw std::runtime_error(g.latest->failure);
+    if (!g.latest->failure.empty()) throw error(errc::backend, g.latest->failure, 0, g.latest->suspects);
     return true;
   }
 };

@@ -2,35 +2,61 @@
 expert-parallel implementation "hmoe" for transformers."""
 
 from . import _optimizers, _transformers_saving, _wrappers
+from ._counters import Counters
 from ._dispatch import Plan, combine, dispatch
 from ._dispatcher import Dispatcher
 from ._exchange import Communicator, Exchange, all_to_all
 from ._held import expert_parameters
 from ._hook import register_ep_implementation
 from ._layer import MoE, SwiGLUExperts
+from ._placement import (
+    Balance,
+    Placement,
+    balanced_placement,
+    experts_to_move,
+    placement_with,
+    placement_without,
+    rank_loads,
+    rebalanced_placement,
+)
+from ._replicas import expert_loads, move_experts, sum_replicas
 from ._routing import DEEPSEEK_V3, MIXTRAL, QWEN3_MOE, Gate, route
 from ._saving import whole_state_dict
 from ._shard import ExpertShard
 from ._swap import swap_moe_blocks
+from ._work_signal import WorkSignal
 
 __all__ = [
     "DEEPSEEK_V3",
     "MIXTRAL",
     "QWEN3_MOE",
+    "Balance",
     "Communicator",
+    "Counters",
     "Dispatcher",
     "Exchange",
     "ExpertShard",
     "Gate",
     "MoE",
+    "Placement",
     "Plan",
     "SwiGLUExperts",
+    "WorkSignal",
     "all_to_all",
+    "balanced_placement",
     "combine",
     "dispatch",
+    "expert_loads",
     "expert_parameters",
+    "experts_to_move",
+    "move_experts",
+    "placement_with",
+    "placement_without",
+    "rank_loads",
+    "rebalanced_placement",
     "register_ep_implementation",
     "route",
+    "sum_replicas",
     "swap_moe_blocks",
     "whole_state_dict",
 ]

@@ -10,11 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ._counters import Counters, add_up
 from ._dispatch import Plan
 from ._exchange import Exchange
 from ._groups import gather_objects, resolve
 from ._peers import peers_of
 from ._place import Place, hidden_from_modes, require_matrix
+from ._placement import Placement
 
 TAGS = 2**32  # a tag is one word of a plan's first message
 FIRST_ROOM = 64  # tokens: enough for decoding, at little memory
@@ -62,6 +64,7 @@ class Dispatcher:
     max_row_bytes: int = 0
     inboxes: int = 3
     exchange: Exchange = Exchange()
+    spare_slots: int = 0
 
     def __post_init__(self) -> None:
         if self.max_tokens is None and self.sizing == "fixed":
@@ -73,6 +76,8 @@ class Dispatcher:
         self._built: dict[_Form, tuple[Place, Any]] = {}
         self._layer_tags = itertools.count(1)  # 0 is the tag of plans that give none
         self._may_have_failed = False
+        self._placement: Placement | None = None  # the even one
+        self._earlier_counters: list[dict[str, Any]] = []  # of compiled dispatchers that are gone
         self._use(_Form(self.dtype, Place(self.device).device, self.top_k, self.hidden))
         self._local_experts: list[int] = self._native.local_experts()
         live_dispatchers[self] = None
@@ -90,6 +95,29 @@ class Dispatcher:
     def local_experts(self) -> list[int]:
         """The experts that this rank holds, in the order of their rows."""
         return list(self._local_experts)
+
+    @property
+    def nodes(self) -> list[int]:
+        """The node of each rank, as it was given or discovered."""
+        return self._native.nodes()
+
+    @property
+    def placement(self) -> Placement:
+        """The table that new plans use."""
+        return self._placement or Placement.even(self.experts, len(self.nodes))
+
+    def set_placement(self, table: Placement) -> None:
+        """Later plans use this table, and `local_experts` follows it. It moves no weights. Collective."""
+        self._native.set_placement(table)
+        self._placement = None if table == Placement.even(self.experts, len(self.nodes)) else table
+        self._local_experts = self._native.local_experts()
+
+    def counters(self) -> Counters:
+        """Choices, rows, messages and waits on this rank. On a GPU it waits for the stream."""
+        return Counters(**self._all_counters())
+
+    def _all_counters(self) -> dict[str, Any]:
+        return add_up([*self._earlier_counters, *(native.counters() for _, native in self._built.values())])
 
     @property
     def why_no_windows(self) -> str:
@@ -179,8 +207,10 @@ class Dispatcher:
         while self._grows and room < most:
             room *= 2  # so that a slowly growing batch rebuilds rarely
         if room != self._room or form.device != self._form.device:
+            self._earlier_counters = [self._all_counters()]
             self._built.clear()
         self._use(form, room)
+        self._native.set_placement(self.placement)
 
     def _use(self, form: _Form, room: int | None = None) -> None:
         """Those of other dtypes are kept, since a model and its copy may take turns."""

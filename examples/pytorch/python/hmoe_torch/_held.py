@@ -111,7 +111,11 @@ class HeldExperts:
     def _part_of(self, tensor: Tensor) -> tuple[Part, torch.Size]:
         """Rows of experts are part of a tensor with all rows. Anything else gets a dimension for the rank."""
         experts, group = self._experts(), self.group
-        assert group is not None
+        assert group is not None and self.dispatcher is not None
+        if self.dispatcher._placement is not None:
+            raise ValueError(
+                "hmoe: experts are saved and loaded in the even placement; move them there, and set it first."
+            )
         if self.has_row_per_expert(tensor):
             return experts, torch.Size([experts.total, *tensor.shape[1:]])
         return Part(group.rank(), 1, group.size()), torch.Size([group.size(), *tensor.shape])

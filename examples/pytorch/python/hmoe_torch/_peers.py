@@ -1,6 +1,7 @@
 """Moves hmoe's batches of messages over a process group. src/process_group.hpp makes it a transport."""
 
 import weakref
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch.distributed as dist
 
 from ._groups import await_all_ranks, with_gloo
 from ._place import hidden_from_modes
-from ._waiter import Finish, Waiter
+from ._waiter import GROUPS_TIMEOUT, Finish, Waiter, Works
 
 Messages = list[tuple[int, Any]]  # a peer, and a DLPack capsule of bytes
 
@@ -25,7 +26,13 @@ class Alone:
 
 
 class Peers:
-    def __init__(self, group: dist.ProcessGroup, device: torch.device, timeout: float) -> None:
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        device: torch.device,
+        timeout: float,
+        patience: timedelta = GROUPS_TIMEOUT,
+    ) -> None:
         self.rank = group.rank()
         self.size = group.size()
         self.has_nccl = device.type == "cuda" and "cuda:nccl" in dist.get_backend_config(group).split(",")
@@ -36,15 +43,21 @@ class Peers:
             # A group's first NCCL call must include every rank, which a batch need not, and has no deadline.
             await_all_ranks(self._gloo, timeout)
             dist.all_reduce(torch.zeros(1, device=device), group=group)
-        self._waiter = Waiter()
+        self._waiter = Waiter(patience)
         self.release_later = self._waiter.release_later
         weakref.finalize(self, self._waiter.close)
 
     def start(self, sends: Messages, receives: Messages, tag: int, finish: Finish) -> None:
         tag %= GLOO_TAGS
+        works: Works = []
         with hidden_from_modes():
-            works = [self._gloo.recv([torch.from_dlpack(data)], peer, tag) for peer, data in receives]
-            works += [self._gloo.send([torch.from_dlpack(data)], peer, tag) for peer, data in sends]
+            for post, messages in ((self._gloo.recv, receives), (self._gloo.send, sends)):
+                for peer, data in messages:
+                    try:
+                        works.append((peer, post([torch.from_dlpack(data)], peer, tag)))
+                    except RuntimeError as failure:  # the connection is already closed
+                        finish(f"Gloo failed: {failure}", [peer])
+                        return
         self._waiter.add(works, finish)
 
     def enqueue(self, sends: Messages, receives: Messages, stream: int) -> None:

@@ -10,27 +10,30 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-Finish = Callable[[str], None]  # takes the cause of a failure, or ""
+Finish = Callable[[str, list[int]], None]  # takes the cause of a failure, or "", and the peers to blame
+Works = list[tuple[int, dist.Work]]  # each with its peer
 
-SHORTEST_WAIT = timedelta(milliseconds=1)  # 0 would mean the group's own timeout
+GROUPS_TIMEOUT = timedelta(0)  # as a wait takes it
+SHORTEST_WAIT = timedelta(milliseconds=1)
 EXIT_SECONDS = 2  # far more than a woken thread needs, and no hang if it never wakes
 
 
 class Waiter:
-    def __init__(self) -> None:
-        self._batches: queue.SimpleQueue[tuple[list[dist.Work], Finish] | None] = queue.SimpleQueue()
+    def __init__(self, patience: timedelta = GROUPS_TIMEOUT) -> None:
+        self._patience = patience
+        self._batches: queue.SimpleQueue[tuple[Works, Finish] | None] = queue.SimpleQueue()
         self._awaited: dist.Work | None = None
         self._thread = threading.Thread(target=self._run, name="hmoe-gloo", daemon=True)
         self._thread.start()
         _waiters.add(self)
 
-    def add(self, works: list[dist.Work], finish: Finish) -> None:
+    def add(self, works: Works, finish: Finish) -> None:
         self._batches.put((works, finish))
 
     def release_later(self, held: object) -> None:
         """Keeps `held` alive until Gloo has finished with every batch that has been added."""
 
-        def finish(_cause: object, _held: object = held) -> None:
+        def finish(_cause: object, _suspects: object, _held: object = held) -> None:
             pass
 
         self.add([], finish)
@@ -52,17 +55,17 @@ class Waiter:
             self._await(*batch)
             del batch  # or it would be held until the next one comes
 
-    def _await(self, works: list[dist.Work], finish: Finish) -> None:
-        cause = ""
+    def _await(self, works: Works, finish: Finish) -> None:
+        cause, suspects = "", []
         try:
             while works:
-                self._awaited = works.pop()
-                self._awaited.wait()
+                peer, self._awaited = works.pop()
+                self._awaited.wait(self._patience)
         except RuntimeError as failure:
-            cause = f"Gloo failed: {failure}"
+            cause, suspects = f"Gloo failed: {failure}", [peer]
         self._awaited = None
         works.clear()  # Gloo leaves a message's memory alone once its work is gone
-        finish(cause)
+        finish(cause, suspects)
 
 
 _waiters: weakref.WeakSet[Waiter] = weakref.WeakSet()
