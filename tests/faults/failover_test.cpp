@@ -13,7 +13,7 @@ struct loss {
   static constexpr int in_first_wait = -2;
   static constexpr int never = -1;
 
-  serving_path path;
+  serving_path way;
   exchange_options exchange;
   std::vector<int> victims;  // the first is lost at the stage, and the others with it
   int call = never;          // the wait for work is 0, and the step's calls follow
@@ -21,9 +21,10 @@ struct loss {
   bool silent = true;        // or else its transport throws
 
   std::string describe() const {
-    return detail::text("path ", static_cast<int>(path), ", ", name_of(exchange.algorithm), " on ",
-                        exchange.topology.nodes(), " nodes, windows ", exchange.windows, ", ", victims.size(),
-                        " lost from rank ", victims[0], " in call ", call, " at batch ", batch);
+    return detail::text("path ", static_cast<int>(way.calls), way.split ? " split, " : ", ",
+                        name_of(exchange.algorithm), " on ", exchange.topology.nodes(), " nodes, windows ",
+                        exchange.windows, ", ", victims.size(), " lost from rank ", victims[0], " in call ",
+                        call, " at batch ", batch);
   }
 };
 
@@ -47,7 +48,7 @@ class failover {
 
   void play(const executor& exec, thread_transport& inner) {
     const int rank = inner.rank();
-    served_layer layer(exec, rank, table_.experts_of(rank));
+    served_layer layer(exec, loss_.way.client_of(rank), table_.experts_of(rank));
     std::vector<float> whole_jobs;
     const bool victim = std::ranges::count(loss_.victims, rank) > 0;
     const std::optional<error> failure = serve(exec, inner, layer, victim, whole_jobs);
@@ -61,11 +62,12 @@ class failover {
     exchange.topology = topology_without(exchange.topology, loss_.victims);
     exchange.timeout = detail::default_timeout;
     const auto lost_below = std::ranges::count_if(loss_.victims, [&](int lost) { return lost < rank; });
-    auto moe = make_dispatcher<float>(exec, survivors_[rank - lost_below], served_layer::options(exchange));
+    auto moe = make_dispatcher<float>(exec, survivors_[rank - lost_below],
+                                      served_layer::options(exchange, loss_.way));
     moe.set_placement(placement_without(table_, loss_.victims));
-    const std::vector<float> repeated = layer.step(moe, loss_.path);
+    const std::vector<float> repeated = layer.step(moe, loss_.way);
     layer.expect_near_definition(repeated);
-    if (!whole_jobs.empty()) {
+    if (!whole_jobs.empty() && loss_.way.repeats_bits()) {
       EXPECT_EQ(repeated, whole_jobs);
     }
   }
@@ -103,14 +105,14 @@ class failover {
     try {
       ready_.wait();
       work_signal signal(world, loss_.exchange);
-      auto moe = make_dispatcher<float>(exec, world, served_layer::options(loss_.exchange));
+      auto moe = make_dispatcher<float>(exec, world, served_layer::options(loss_.exchange, loss_.way));
       moe.set_placement(table_);
-      first_output = layer.step(moe, loss_.path);
+      first_output = layer.step(moe, loss_.way);
       lined_up = true;
       warm_.wait();
       enter();
       signal.wait(world.rank() == 0 ? 1 : 0);
-      layer.step(moe, loss_.path, enter);
+      layer.step(moe, loss_.way, enter);
       // A rank whose own part is over hears of the loss here, and one that no stage has struck is lost here.
       if (first_victim && loss_.call != loss::never) struck_ = true;
       at.call = loss::never;
@@ -146,7 +148,7 @@ void add_losses(const loss& healthy, std::vector<loss>& all) {
 void play_losses(const std::vector<loss>& all, int on_gpu_count) {
   // Scenes that shared a GPU would hold each other up, so there a sample runs, one at a time.
   const std::int64_t count = on_gpu ? std::min<std::int64_t>(on_gpu_count, std::ssize(all)) : std::ssize(all);
-  many_at_once(count, on_gpu ? 1 : (sanitized ? 16 : 48), [&](std::int64_t index) {
+  many_at_once(count, on_gpu ? 1 : (sanitized ? 24 : 64), [&](std::int64_t index) {
     const loss& what = all[(2 * index + 1) * std::ssize(all) / (2 * count)];
     SCOPED_TRACE(what.describe());
     bool named = false;
@@ -159,35 +161,39 @@ void play_losses(const std::vector<loss>& all, int on_gpu_count) {
 /// Rank 2 leads its node.
 std::vector<loss> losses_of_a_rank() {
   const topology two_nodes = topology::from_sizes({2, 2});
+  const exchange_options rail{.algorithm = algorithm::rail, .topology = two_nodes};
   std::vector<loss> all;
-  for (const serving_path path : every_serving_path) {
-    add_losses({path, {.topology = topology::from_sizes({serving_ranks})}, {1}}, all);
-    add_losses({path, {.algorithm = algorithm::rail, .topology = two_nodes}, {3}}, all);
-    add_losses({path, {.algorithm = algorithm::flat, .topology = two_nodes, .windows = false}, {1}}, all);
+  for (const dispatch_path calls : every_path) {
+    add_losses({{calls}, {.topology = topology::from_sizes({serving_ranks})}, {1}}, all);
+    add_losses({{calls}, rail, {3}}, all);
+    add_losses({{calls}, {.algorithm = algorithm::flat, .topology = two_nodes, .windows = false}, {1}}, all);
   }
-  add_losses({serving_path::planned, {.algorithm = algorithm::leader, .topology = two_nodes}, {2}}, all);
+  for (const dispatch_path calls : {dispatch_path::planned, dispatch_path::direct})
+    add_losses({{calls, true}, rail, {1}}, all);
+  add_losses({{}, {.algorithm = algorithm::leader, .topology = two_nodes}, {2}}, all);
   return all;
 }
 
 std::vector<loss> losses_of_a_node() {
   std::vector<loss> all;
-  for (const serving_path path : every_serving_path)
-    add_losses({path, {.algorithm = algorithm::leader, .topology = topology::from_sizes({2, 2})}, {2, 3}},
-               all);
+  for (const dispatch_path calls : every_path) {
+    const algorithm scheme = calls == dispatch_path::planned ? algorithm::leader : algorithm::rail;
+    add_losses({{calls}, {.algorithm = scheme, .topology = topology::from_sizes({2, 2})}, {2, 3}}, all);
+  }
   return all;
 }
 
 void expect_memory_back(int rounds, bool silent) {
   std::vector<loss> stages;
-  add_losses({serving_path::planned, {.topology = topology::from_sizes({2, 2}), .windows = true}, {1}},
-             stages);
-  add_losses({serving_path::planned, {.topology = topology::from_sizes({2, 2}), .windows = false}, {1}},
-             stages);
+  for (const dispatch_path calls : every_path) {
+    for (const bool windows : {true, false})
+      add_losses({{calls}, {.topology = topology::from_sizes({2, 2}), .windows = windows}, {1}}, stages);
+  }
   // Only inside a call does a transport that throws tell the others.
   if (!silent) std::erase_if(stages, [](const loss& stage) { return stage.batch < 0; });
   std::vector<std::int64_t> in_use(rounds);
   for (int round = 0; round < rounds; ++round) {
-    loss what = stages[round % stages.size()];
+    loss what = stages[round * stages.size() / rounds];
     what.silent = silent;
     EXPECT_TRUE(failover(what).all_named_the_victims()) << what.describe();
     in_use[round] = memory_in_use();
@@ -231,11 +237,11 @@ TEST_F(Failover, SurvivorsRestoreReplicasAndTakeInANewRank) {
     if (rank < three.ranks()) {
       auto moe = make_dispatcher<float>(exec, survivors[rank], served_layer::options({.topology = three}));
       layer.move_weights(moe, left, restored);
-      before = layer.step(moe, serving_path::planned);
+      before = layer.step(moe, {});
     }
     auto moe = make_dispatcher<float>(exec, world, served_layer::options({.topology = nodes}));
     layer.move_weights(moe, joined, whole);
-    const std::vector<float> after = layer.step(moe, serving_path::planned);
+    const std::vector<float> after = layer.step(moe, {});
     layer.expect_near_definition(after);
     EXPECT_TRUE(before.empty() || before == after);
   });

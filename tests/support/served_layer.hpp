@@ -8,21 +8,30 @@
 
 namespace hmoe::test {
 
-/// The calls that take tokens to their experts.
-enum class serving_path : std::uint8_t { planned, split };
-inline constexpr std::array every_serving_path{serving_path::planned, serving_path::split};
+/// The calls that take tokens to their experts and back.
+struct serving_path {
+  dispatch_path calls = dispatch_path::planned;
+  bool split = false;  // for the planned and direct paths
+
+  /// `combine_tokens` has no `by_choice`, so its bits depend on the placement.
+  bool repeats_bits() const { return calls != dispatch_path::tokens; }
+  int client_of(int rank) const { return calls == dispatch_path::shared ? 0 : rank; }
+};
+
+inline constexpr std::array every_path{dispatch_path::planned, dispatch_path::direct, dispatch_path::tokens,
+                                       dispatch_path::shared};
 
 /// Expert e multiplies its rows by its one weight. Sums round, so equal bits need an equal order.
 class served_layer {
  public:
   static constexpr int experts = 8, k = 3, hidden = 8, tokens = 12;
 
-  static dispatcher_options options(const exchange_options& exchange) {
+  static dispatcher_options options(const exchange_options& exchange, serving_path way = {}) {
     return {.experts = experts,
             .top_k = k,
             .hidden = hidden,
             .max_tokens = tokens,
-            .summation = summation::by_choice,
+            .summation = way.repeats_bits() ? summation::by_choice : summation::by_node,
             .spare_slots = experts,
             .exchange = exchange};
   }
@@ -45,20 +54,24 @@ class served_layer {
 
   /// Calls `enter()` before each call on the dispatcher, and gives the output.
   std::vector<float> step(
-      float_dispatcher& moe, serving_path path, const std::function<void()>& enter = [] {}) const {
+      float_dispatcher& moe, serving_path way, const std::function<void()>& enter = [] {}) const {
     enter();
-    const plan made = moe.plan(inputs_.chosen());
-    enter();
-    const inbox<float> arrived = path == serving_path::split
-                                     ? moe.begin_dispatch(made, inputs_.x.view()).wait()
-                                     : moe.dispatch(made, inputs_.x.view());
-    moe.synchronize();
-    run_experts(made, arrived.rows());
-    enter();
-    if (path == serving_path::split)
-      moe.begin_combine(made, arrived.rows(), output_.view()).wait();
-    else
-      moe.combine(made, arrived.rows(), output_.view());
+    if (way.calls == dispatch_path::tokens) {
+      const token_inbox<float> arrived = moe.dispatch_tokens(inputs_.chosen(), inputs_.x.view());
+      moe.synchronize();
+      run_experts(arrived);
+      enter();
+      moe.combine_tokens(arrived.plan(), arrived.rows(), output_.view());
+    } else {
+      const inbox<float> arrived = dispatch(moe, way, enter);
+      moe.synchronize();
+      run_experts(arrived);
+      enter();
+      if (way.split)
+        moe.begin_combine(arrived.plan(), arrived.rows(), output_.view()).wait();
+      else
+        moe.combine(arrived.plan(), arrived.rows(), output_.view());
+    }
     moe.synchronize();
     return output_.read();
   }
@@ -85,8 +98,33 @@ class served_layer {
  private:
   static float weight_of(int expert) { return 1 / static_cast<float>(expert + 3); }
 
-  void run_experts(const plan& made, matrix_view<float> rows) const {
-    const std::vector<std::int32_t> offsets = download(exec_, made.offsets());
+  inbox<float> dispatch(float_dispatcher& moe, serving_path way, const std::function<void()>& enter) const {
+    const routing chosen = inputs_.chosen();
+    const matrix_view<float> x = inputs_.x.view();
+    if (way.calls == dispatch_path::shared) return moe.dispatch_shared(chosen, x);
+    if (way.calls == dispatch_path::direct)
+      return way.split ? moe.begin_dispatch(chosen, x).wait() : moe.dispatch(chosen, x);
+    const plan made = moe.plan(chosen);
+    enter();
+    return way.split ? moe.begin_dispatch(made, x).wait() : moe.dispatch(made, x);
+  }
+
+  void run_experts(const token_inbox<float>& arrived) const {
+    const std::vector<std::int32_t> slots = download(exec_, arrived.slots());
+    const std::vector<float> gates = download(exec_, arrived.weights()), weights = weights_.read();
+    std::vector<float> values = download(exec_, arrived.rows());
+    for (std::int64_t row = 0; row < arrived.rows().rows; ++row) {
+      float factor = 0;
+      for (std::int64_t i = row * k; i < (row + 1) * k; ++i)
+        factor += slots[i] == no_expert ? 0 : gates[i] * weights[slots[i]];
+      for (float& value : std::span(values).subspan(row * hidden, hidden)) value *= factor;
+    }
+    upload(exec_, arrived.rows().data, values);
+  }
+
+  void run_experts(const inbox<float>& arrived) const {
+    const matrix_view<float> rows = arrived.rows();
+    const std::vector<std::int32_t> offsets = download(exec_, arrived.plan().offsets());
     const std::vector<float> weights = weights_.read();
     std::vector<float> values = download(exec_, rows);
     for (std::size_t slot = 0; slot < weights.size(); ++slot) {
