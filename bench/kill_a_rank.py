@@ -16,41 +16,38 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 SKIPPED = 125  # as the tests report it
 JOB_SECONDS = 300  # far more than the default steps need on a busy core
-LONGEST_DELAY = 0.05  # seconds, so that the kill falls anywhere in a step
+LONGEST_DELAY = 0.01  # seconds, so that the kill falls anywhere in a step
 
 
 class Job:
-    def __init__(self, lines: Iterable[str], verbose: bool) -> None:
+    def __init__(self, lines: Iterator[str], verbose: bool) -> None:
         self._lines = lines
         self._verbose = verbose
-        self.said: list[str] = []
+        self._said = ""
+        self._last_kill = 0  # a position in what it said
         self.processes: dict[int, int] = {}  # of the ranks that are alive
 
     def await_all(self, pattern: str, ranks: Iterable[int]) -> None:
-        """Reads until each of the ranks has printed a line that matches."""
-        missing = set(ranks)
-        for line in self._lines:
-            self.said.append(line)
-            if self._verbose:
-                print(line, end="", flush=True)
-            if "WRONG" in line:
-                break
-            if started := re.match(r"rank (\d+) is process (\d+)", line):
-                self.processes[int(started[1])] = int(started[2])
-            if found := re.match(rf"rank (\d+): {pattern}", line):
-                missing.discard(int(found[1]))
-            if not missing:
-                return
-        sys.exit(f"{''.join(self.said)}ranks {sorted(missing)} never said: {pattern}")
+        """Reads until each of the ranks has printed a line that matches, since the last kill."""
+        for rank in ranks:
+            while not re.search(rf"^rank {rank}: {pattern}", self._said[self._last_kill :], re.MULTILINE):
+                line = next(self._lines, "")
+                self._said += line
+                if not line or "WRONG" in line:
+                    sys.exit(f"{self._said}The job went wrong before rank {rank} said: {pattern}")
+                if self._verbose:
+                    print(line, end="", flush=True)
+                if started := re.match(r"rank (\d+) is process (\d+)", line):
+                    self.processes[int(started[1])] = int(started[2])
 
     def kill(self, rank: int, timeout: float) -> None:
         time.sleep(random.uniform(0, LONGEST_DELAY))
         os.kill(self.processes.pop(rank), signal.SIGKILL)
-        killed = time.monotonic()
+        killed, self._last_kill = time.monotonic(), len(self._said)
         self.await_all(rf"step \d+ on {len(self.processes)} ranks is right", self.processes)
         seconds = time.monotonic() - killed
         print(
@@ -63,7 +60,7 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("--mpirun", help="Open MPI 4's launcher; without it the command starts its own ranks")
     parser.add_argument("--ranks", type=int, default=4)
     parser.add_argument("--kill", type=int, nargs="+", default=[2], metavar="RANK", help="one after another")
-    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--timeout", type=float, default=2, help="seconds")
     parser.add_argument("--verbose", action="store_true", help="shows the job's output")
     parser.add_argument("command", nargs="+")

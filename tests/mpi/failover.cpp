@@ -33,7 +33,7 @@ TEST(MpiFailover, AFailedDispatchersWindowsAreUnmapped) {
           exec, world, served_layer::options({.algorithm = algorithm::flat, .topology = nodes}));
       moe.set_placement(table);
       layer.step(moe, {calls});
-      EXPECT_GT(mapped_windows(), before);
+      EXPECT_EQ(mapped_windows() > before, nodes.node_of(world.rank()) == 0);  // the last has no neighbour
       gentle_barrier();
       if (world.rank() == victim)
         world.before_start = [](const batch&) { throw std::runtime_error("the cable broke."); };

@@ -15,7 +15,7 @@ struct idle_wait {
   /// A busy server's ranks arrive within the first yields. After that a request is late by at most a tenth of
   /// the pause before it, and a rank wakes too seldom to use 1% of a core.
   static constexpr backoff pace{
-      .yielding = time_span{100e-6}, .sleep_share = 0.1, .longest_sleep = time_span{5e-3}};
+      .yielding = time_span{100e-6}, .sleep_share = 0.1, .longest_sleep = time_span{10e-3}};
 
   idle_wait(std::unique_ptr<any_transport> world, const exchange_options& options)
       : peers(std::move(world), options.timeout), timeout(options.timeout) {
