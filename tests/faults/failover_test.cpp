@@ -163,7 +163,7 @@ std::vector<loss> losses_of_a_rank() {
   const topology two_nodes = topology::from_sizes({2, 2});
   const exchange_options rail{.algorithm = algorithm::rail, .topology = two_nodes};
   std::vector<loss> all;
-  for (const dispatch_path calls : every_path) {
+  for (const dispatch_path calls : serving_calls) {
     add_losses({{calls}, {.topology = topology::from_sizes({serving_ranks})}, {1}}, all);
     add_losses({{calls}, rail, {3}}, all);
     add_losses({{calls}, {.algorithm = algorithm::flat, .topology = two_nodes, .windows = false}, {1}}, all);
@@ -176,7 +176,7 @@ std::vector<loss> losses_of_a_rank() {
 
 std::vector<loss> losses_of_a_node() {
   std::vector<loss> all;
-  for (const dispatch_path calls : every_path) {
+  for (const dispatch_path calls : serving_calls) {
     const algorithm scheme = calls == dispatch_path::planned ? algorithm::leader : algorithm::rail;
     add_losses({{calls}, {.algorithm = scheme, .topology = topology::from_sizes({2, 2})}, {2, 3}}, all);
   }
@@ -185,7 +185,7 @@ std::vector<loss> losses_of_a_node() {
 
 void expect_memory_back(int rounds, bool silent) {
   std::vector<loss> stages;
-  for (const dispatch_path calls : every_path) {
+  for (const dispatch_path calls : serving_calls) {
     for (const bool windows : {true, false})
       add_losses({{calls}, {.topology = topology::from_sizes({2, 2}), .windows = windows}, {1}}, stages);
   }

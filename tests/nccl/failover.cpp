@@ -52,10 +52,10 @@ class NcclFailover : public on_four_gpus {
   }
 
   void expect_memory_back(int rounds, bool silent) {
-    constexpr int paths = every_path.size();
+    constexpr int paths = serving_calls.size();
     std::vector<std::int64_t> in_use(rounds);
     for (int round = 0; round < rounds; ++round) {
-      lose_and_recover({every_path[round % paths]}, round / paths % 2, silent);
+      lose_and_recover({serving_calls[round % paths]}, round / paths % 2, silent);
       in_use[round] = memory_in_use();
     }
     expect_no_growth(in_use);

@@ -18,7 +18,7 @@ struct serving_path {
   int client_of(int rank) const { return calls == dispatch_path::shared ? 0 : rank; }
 };
 
-inline constexpr std::array every_path{dispatch_path::planned, dispatch_path::direct, dispatch_path::tokens,
+inline constexpr std::array serving_calls{dispatch_path::planned, dispatch_path::direct, dispatch_path::tokens,
                                        dispatch_path::shared};
 
 /// Expert e multiplies its rows by its one weight. Sums round, so equal bits need an equal order.
