@@ -2,13 +2,16 @@
 expert-parallel implementation "hmoe" for transformers."""
 
 from . import _optimizers, _transformers_saving, _wrappers
+from ._capacity import Capacity, apply_capacity
 from ._counters import Counters
 from ._dispatch import Plan, combine, dispatch
 from ._dispatcher import Dispatcher
 from ._exchange import Communicator, Exchange, all_to_all
+from ._gates import DEEPSEEK_V4, GEMMA4, KOLIBRI1, LONGCAT_FLASH, ZAYA1, Choices, choose
 from ._held import expert_parameters
 from ._hook import register_ep_implementation
 from ._layer import MoE, SwiGLUExperts
+from ._losses import balance_loss, z_loss
 from ._placement import (
     Balance,
     Placement,
@@ -23,14 +26,22 @@ from ._replicas import expert_loads, move_experts, sum_replicas
 from ._routing import DEEPSEEK_V3, MIXTRAL, QWEN3_MOE, Gate, route
 from ._saving import whole_state_dict
 from ._shard import ExpertShard
+from ._sparsemixer import sparsemixer
 from ._swap import swap_moe_blocks
 from ._work_signal import WorkSignal
 
 __all__ = [
     "DEEPSEEK_V3",
+    "DEEPSEEK_V4",
+    "GEMMA4",
+    "KOLIBRI1",
+    "LONGCAT_FLASH",
     "MIXTRAL",
     "QWEN3_MOE",
+    "ZAYA1",
     "Balance",
+    "Capacity",
+    "Choices",
     "Communicator",
     "Counters",
     "Dispatcher",
@@ -43,7 +54,10 @@ __all__ = [
     "SwiGLUExperts",
     "WorkSignal",
     "all_to_all",
+    "apply_capacity",
+    "balance_loss",
     "balanced_placement",
+    "choose",
     "combine",
     "dispatch",
     "expert_loads",
@@ -56,9 +70,11 @@ __all__ = [
     "rebalanced_placement",
     "register_ep_implementation",
     "route",
+    "sparsemixer",
     "sum_replicas",
     "swap_moe_blocks",
     "whole_state_dict",
+    "z_loss",
 ]
 
 _wrappers.install()
