@@ -213,10 +213,16 @@ TEST_F(Failover, MemoryComesBack) {
 }
 
 // These wait out a deadline for each loss, and so take minutes: run them with
-// --gtest_also_run_disabled_tests.
-TEST_F(Failover, DISABLED_EveryStageRunsOnAGpuToo) {
-  play_losses(losses_of_a_rank(), INT32_MAX);
-  play_losses(losses_of_a_node(), INT32_MAX);
+// --gtest_also_run_disabled_tests. The first is in parts, so that several processes can share it.
+class FailoverPart : public on_device, public testing::WithParamInterface<int> {};
+constexpr int failover_parts = 4;
+INSTANTIATE_TEST_SUITE_P(, FailoverPart, testing::Range(0, failover_parts));
+
+TEST_P(FailoverPart, DISABLED_EveryStageRunsOnAGpuToo) {
+  std::vector<loss> all = losses_of_a_rank(), part;
+  std::ranges::copy(losses_of_a_node(), std::back_inserter(all));
+  for (std::size_t i = GetParam(); i < all.size(); i += failover_parts) part.push_back(all[i]);
+  play_losses(part, INT32_MAX);
 }
 
 TEST_F(Failover, DISABLED_MemoryComesBackFromFiftySilentLosses) { expect_memory_back(50, true); }
