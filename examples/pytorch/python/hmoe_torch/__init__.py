@@ -3,6 +3,7 @@ expert-parallel implementation "hmoe" for transformers."""
 
 from . import _optimizers, _transformers_saving, _wrappers
 from ._capacity import Capacity, apply_capacity
+from ._counters import Counters
 from ._decoding import Inbox, TokenInbox, combine_tokens
 from ._dispatch import Plan, combine, dispatch
 from ._dispatcher import Dispatcher
@@ -12,11 +13,23 @@ from ._held import expert_parameters
 from ._hook import register_ep_implementation
 from ._layer import MoE, SwiGLUExperts
 from ._losses import balance_loss, z_loss
+from ._placement import (
+    Balance,
+    Placement,
+    balanced_placement,
+    experts_to_move,
+    placement_with,
+    placement_without,
+    rank_loads,
+    rebalanced_placement,
+)
+from ._replicas import expert_loads, move_experts, sum_replicas
 from ._routing import DEEPSEEK_V3, MIXTRAL, QWEN3_MOE, Gate, route
 from ._saving import whole_state_dict
 from ._shard import ExpertShard
 from ._sparsemixer import sparsemixer
 from ._swap import swap_moe_blocks
+from ._work_signal import WorkSignal
 
 __all__ = [
     "DEEPSEEK_V3",
@@ -27,29 +40,42 @@ __all__ = [
     "MIXTRAL",
     "QWEN3_MOE",
     "ZAYA1",
+    "Balance",
     "Capacity",
     "Choices",
     "Communicator",
+    "Counters",
     "Dispatcher",
     "Exchange",
     "ExpertShard",
     "Gate",
     "Inbox",
     "MoE",
+    "Placement",
     "Plan",
     "SwiGLUExperts",
     "TokenInbox",
+    "WorkSignal",
     "all_to_all",
     "apply_capacity",
     "balance_loss",
+    "balanced_placement",
     "choose",
     "combine",
     "combine_tokens",
     "dispatch",
+    "expert_loads",
     "expert_parameters",
+    "experts_to_move",
+    "move_experts",
+    "placement_with",
+    "placement_without",
+    "rank_loads",
+    "rebalanced_placement",
     "register_ep_implementation",
     "route",
     "sparsemixer",
+    "sum_replicas",
     "swap_moe_blocks",
     "whole_state_dict",
     "z_loss",

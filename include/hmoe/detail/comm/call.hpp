@@ -29,6 +29,7 @@ enum class operation : std::uint8_t {
   direct_dispatch,
   dispatch_tokens,
   dispatch_shared,
+  wait_for_work,
   users_code,  // between calls
 };
 
@@ -50,6 +51,7 @@ inline const char* name_of(operation which) {
                              "dispatch with a routing",
                              "dispatch_tokens",
                              "dispatch_shared",
+                             "wait_for_work",
                              "its own code"};
   return names.at(static_cast<std::size_t>(which));
 }
