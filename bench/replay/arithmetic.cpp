@@ -64,6 +64,33 @@ void append(std::vector<float>& to, const wide_row& values) {
   to.insert(to.end(), values.begin(), values.end());
 }
 
+/// The choices of one slot, in token order, with their tokens and the expert's results.
+struct slot_rows {
+  slot_rows(const layer_inputs& layer, const arrived_tokens& tokens, std::int64_t slot)
+      : hidden(layer.hidden) {
+    for (std::int64_t choice = 0; choice < std::ssize(tokens.slots); ++choice) {
+      if (tokens.slots[choice] != slot) continue;
+      choices.push_back(choice);
+      const float* const token = &tokens.rows[choice / tokens.top_k * hidden];
+      x.insert(x.end(), token, token + hidden);
+    }
+    results.resize(x.size());
+    swiglu_forward(layer, tokens.experts[slot], as_rows(x), as_rows(results));
+  }
+
+  matrix_view<float> as_rows(std::vector<float>& values) const {
+    return {values.data(), std::ssize(choices), hidden};
+  }
+
+  std::int64_t hidden;
+  std::vector<std::int64_t> choices;  // indices into the `[n, k]` arrays
+  std::vector<float> x, results;
+};
+
+void add_scaled(double* sum, double factor, const float* row, std::int64_t width) {
+  for (std::int64_t i = 0; i < width; ++i) sum[i] += factor * row[i];
+}
+
 }  // namespace
 
 std::vector<float> router_logits(const layer_inputs& layer, matrix_view<const float> x) {
@@ -118,6 +145,43 @@ void swiglu_backward(const layer_inputs& layer, std::int64_t expert, matrix_view
   append(weight_gradients.gate, dw_gate);
   append(weight_gradients.up, dw_up);
   append(weight_gradients.down, dw_down);
+}
+
+std::vector<float> weighted_swiglu_forward(const layer_inputs& layer, const arrived_tokens& tokens) {
+  const std::int64_t hidden = layer.hidden;
+  wide_row sums(tokens.rows.size());
+  for (std::int64_t slot = 0; slot < std::ssize(tokens.experts); ++slot) {
+    const slot_rows own(layer, tokens, slot);
+    for (std::int64_t i = 0; i < std::ssize(own.choices); ++i) {
+      const std::int64_t choice = own.choices[i];
+      add_scaled(&sums[choice / tokens.top_k * hidden], tokens.weights[choice], &own.results[i * hidden],
+                 hidden);
+    }
+  }
+  return {sums.begin(), sums.end()};
+}
+
+token_gradients weighted_swiglu_backward(const layer_inputs& layer, const arrived_tokens& tokens,
+                                         const std::vector<float>& sums_gradient,
+                                         swiglu_weights& weight_gradients) {
+  const std::int64_t hidden = layer.hidden;
+  wide_row d_rows(tokens.rows.size()), d_weights(tokens.weights.size());
+  for (std::int64_t slot = 0; slot < std::ssize(tokens.experts); ++slot) {
+    slot_rows own(layer, tokens, slot);
+    std::vector<float> gradient(own.x.size());
+    for (std::int64_t i = 0; i < std::ssize(own.choices); ++i) {
+      const std::int64_t choice = own.choices[i];
+      const float* const d_sum = &sums_gradient[choice / tokens.top_k * hidden];
+      for (std::int64_t j = 0; j < hidden; ++j) {
+        d_weights[choice] += double{d_sum[j]} * own.results[i * hidden + j];
+        gradient[i * hidden + j] = tokens.weights[choice] * d_sum[j];
+      }
+    }
+    swiglu_backward(layer, tokens.experts[slot], own.as_rows(own.x), own.as_rows(gradient), weight_gradients);
+    for (std::int64_t i = 0; i < std::ssize(own.choices); ++i)
+      add_scaled(&d_rows[own.choices[i] / tokens.top_k * hidden], 1, &gradient[i * hidden], hidden);
+  }
+  return {{d_rows.begin(), d_rows.end()}, {d_weights.begin(), d_weights.end()}};
 }
 
 }  // namespace hmoe::replay

@@ -27,4 +27,25 @@ void swiglu_forward(const layer_inputs& layer, std::int64_t expert, matrix_view<
 void swiglu_backward(const layer_inputs& layer, std::int64_t expert, matrix_view<const float> x,
                      matrix_view<float> gradient, swiglu_weights& weight_gradients);
 
+/// A copy on the host of what `dispatch_tokens` delivered.
+struct arrived_tokens {
+  std::vector<std::int32_t> experts;  ///< Of this rank's slots.
+  std::int64_t top_k = 0;
+  std::vector<float> rows;
+  std::vector<std::int32_t> slots;
+  std::vector<float> weights;
+};
+
+/// For each row, the weighted sum of the results of the experts that it chose here.
+std::vector<float> weighted_swiglu_forward(const layer_inputs& layer, const arrived_tokens& tokens);
+
+struct token_gradients {
+  std::vector<float> rows, weights;
+};
+
+/// From the gradient of those sums. It appends to `weight_gradients` for each slot in turn.
+token_gradients weighted_swiglu_backward(const layer_inputs& layer, const arrived_tokens& tokens,
+                                         const std::vector<float>& sums_gradient,
+                                         swiglu_weights& weight_gradients);
+
 }  // namespace hmoe::replay

@@ -48,6 +48,17 @@ void add_flags(CLI::App& flags, request& asked) {
       ->check(CLI::IsMember({"by-node", "by-choice"}))
       ->default_str("by-node");
   flags
+      .add_option_function<std::string>(
+          "--path",
+          [&](const std::string& name) {
+            const std::vector<std::string> names = path_names();
+            question.path = static_cast<dispatch_path>(std::ranges::find(names, name) - names.begin());
+          },
+          "How a layer's rows travel: plan and dispatch, dispatch with a routing, dispatch_tokens or "
+          "dispatch_shared")
+      ->check(CLI::IsMember(path_names()))
+      ->default_str("planned");
+  flags
       .add_option_function<std::vector<std::string>>(
           "--what-if",
           [&](const std::vector<std::string>& shapes) {
@@ -66,11 +77,20 @@ void add_flags(CLI::App& flags, request& asked) {
       ->check(CLI::IsMember({"f32", "f16", "bf16", "fp8"}));
 }
 
-batch_results run_on_device(bench::rank_context& context, const routing_case& input, summation order) {
+void check_flags(const traffic_question& question) {
+  if (question.path == dispatch_path::tokens && question.order == summation::by_choice) {
+    bench::refuse(
+        "--path tokens sums a token's choices on the experts' rank, so it cannot --combine by-choice; use "
+        "by-node, or another path.");
+  }
+}
+
+batch_results run_on_device(bench::rank_context& context, const routing_case& input, summation order,
+                            dispatch_path path) {
 #if HMOE_WITH_CUDA
-  if (context.settings().on_gpu()) return run_on_gpu(context, input, order);
+  if (context.settings().on_gpu()) return run_on_gpu(context, input, order, path);
 #endif
-  return run_on_host(context, input, order);
+  return run_on_host(context, input, order, path);
 }
 
 /// Writes the outputs and the summary.
@@ -120,6 +140,7 @@ void describe(bench::invocation& mine, const request& asked, const loaded_case& 
   bench::json names = bench::json::array();
   for (const auto& [name, content] : loaded.contents) names.push_back(name);
   mine.settings.update({{"combine", question.order == summation::by_node ? "by-node" : "by-choice"},
+                        {"path", name_of_path(question.path)},
                         {"what_if", clusters},
                         {"hidden", question.hidden == 0 ? "the default" : std::to_string(question.hidden)},
                         {"dtype", question.dtype.empty() ? "the default" : question.dtype},
@@ -131,7 +152,7 @@ void describe(bench::invocation& mine, const request& asked, const loaded_case& 
 bench::exit_status replay(bench::rank_context& context, const request& asked, const loaded_case& loaded) {
   batch_results results;
   if (const auto* const input = std::get_if<routing_case>(&loaded.content)) {
-    results = run_on_device(context, *input, asked.question.order);
+    results = run_on_device(context, *input, asked.question.order, asked.question.path);
   }
   if (context.rank() == 0) finish(context, asked, loaded, results);
   return bench::success;
@@ -149,6 +170,7 @@ int main(int argc, char** argv) {
     hmoe::replay::add_flags(tool.flags(), asked);
     hmoe::replay::loaded_case loaded;  // thread ranks share it
     const auto prepare = [&](hmoe::bench::invocation& mine) {
+      hmoe::replay::check_flags(asked.question);
       loaded = hmoe::replay::load_case(asked.case_folder);
       hmoe::replay::protect_inputs(asked, loaded, tool.settings().json);
       hmoe::replay::describe(mine, asked, loaded);

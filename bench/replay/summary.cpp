@@ -40,15 +40,15 @@ layer_traffic traffic_of(const routing_case& input, const batch_results& results
   const int ranks = exchange.topology.ranks();
   std::vector<matrix_view<const std::int32_t>> ids_of_rank;
   for (int rank = 0; rank < ranks; ++rank) {
-    const share tokens(input.tokens, ranks, rank);
+    const share tokens = dispatched_by(rank, ranks, input.tokens, question.path);
     ids_of_rank.push_back(
         matrix_view{results.ids.data(), input.tokens, input.top_k}.slice(tokens.first, tokens.size));
   }
   const dispatcher_options options =
-      dispatcher_options_for(input, results, question.hidden, question.order, exchange);
-  if (question.dtype == "f32") return dispatch_traffic<float>(options, ids_of_rank);
-  return dispatch_traffic<bfloat16>(options, ids_of_rank,
-                                    {.fp8 = question.dtype == "fp8"});  // float16 is as wide
+      dispatcher_options_for(input, results, question.hidden, question.order, question.path, exchange);
+  if (question.dtype == "f32") return dispatch_traffic<float>(options, ids_of_rank, {.path = question.path});
+  return dispatch_traffic<bfloat16>(
+      options, ids_of_rank, {.fp8 = question.dtype == "fp8", .path = question.path});  // float16 is as wide
 }
 
 /// The most bytes that one node sends or receives, which bounds the time on full-duplex links.
@@ -78,7 +78,8 @@ json summarize_cluster(std::ostream& out, const char* title, const routing_case&
   } else {
     out << "  algorithm: " << name_of(chosen.chosen_algorithm.algorithm) << " ("
         << chosen.chosen_algorithm.reason << ")\n"
-        << "  network traffic, for rows of " << question.hidden << " " << question.dtype << ":\n";
+        << "  network traffic on the " << name_of_path(question.path) << " path, for rows of "
+        << question.hidden << " " << question.dtype << ":\n";
     print_row(out, "algorithm", "plan bytes", "dispatch bytes", "messages", "busiest link", "combine bytes");
   }
 
@@ -128,7 +129,8 @@ json summarize(std::ostream& out, const bench::rank_context& context, const rout
   json facts{{"settings",
               {{"hidden", question.hidden},
                {"dtype", question.dtype},
-               {"combine", question.order == summation::by_node ? "by-node" : "by-choice"}}},
+               {"combine", question.order == summation::by_node ? "by-node" : "by-choice"},
+               {"path", name_of_path(question.path)}}},
              {"gate", input.gate_name},
              {"tokens", input.tokens},
              {"top_k", input.top_k},

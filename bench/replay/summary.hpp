@@ -16,6 +16,7 @@ struct traffic_question {
   std::int64_t hidden = 0;  ///< 0 takes the layer's, or a usual one.
   std::string dtype;        ///< Likewise when empty.
   summation order = summation::by_node;
+  dispatch_path path = dispatch_path::planned;
   std::vector<topology> other_clusters;
 };
 

@@ -1,5 +1,6 @@
 """Runs hmoe-replay as a user would. CTest sets HMOE_BIN and HMOE_MPIEXEC."""
 
+import itertools
 import json
 import math
 import os
@@ -13,6 +14,7 @@ from array_files import bfloat16_bits, load, save, save_bfloat16
 
 REPLAY = str(Path(os.environ["HMOE_BIN"], "hmoe-replay"))
 MPIEXEC = os.environ.get("HMOE_MPIEXEC")
+PATHS = "planned", "direct", "tokens", "shared"
 SOFTMAX = {"score": "softmax", "renormalize": True}
 ROUTER = {"experts": 4, "top_k": 1, "gate": SOFTMAX}
 # Token t prefers expert 3 - t. Every value is exact in bfloat16.
@@ -97,10 +99,15 @@ class Replay(unittest.TestCase):
         self.assertFalse((case / "out").exists())
 
     def test_a_layer_under_capacity_matches_its_definition_and_finite_differences(self):
+        for path in PATHS:
+            with self.subTest(path):
+                self.check_layer_under_capacity("--path", path)
+
+    def check_layer_under_capacity(self, *flags):
         arrays = layer_arrays(tokens=9, experts=4)
         capacity = {"factor": 0.8, "renormalize_after_drop": True}
         settings = {"experts": 4, "top_k": 2, "gate": {"score": "softmax"}, "capacity": capacity}
-        got = self.outputs(self.make_case(settings, **arrays), layout="2,1")
+        got = self.outputs(self.make_case(settings, **arrays), *flags, layout="2,1")
         self.assertIn(-1, load(got["ids"]))
         values = {name: list(array[1]) for name, array in arrays.items()}
 
@@ -175,6 +182,44 @@ class Replay(unittest.TestCase):
         rows = {result["algorithm"]: result["network_bytes"] / 32 for result in cluster["results"]}
         self.assertEqual(rows, {"flat": 12, "leader": 8, "rail": 8})
         self.assertEqual(cluster["rank_to_rank"][0], [0, 0, 64, 64])
+
+    def test_every_path_gives_the_outputs_of_one_rank(self):
+        # The second case leaves ranks with no token, and with no expert.
+        for tokens, experts in (13, 8), (2, 3):
+            mask = (tokens,), [token != 3 for token in range(tokens)]
+            settings = {"experts": experts, "top_k": 3, "gate": SOFTMAX}
+            case = self.make_case(settings, mask=mask, **layer_arrays(tokens, experts))
+            alone = self.outputs(case, "--combine", "by-choice")
+            for path, layout in itertools.product(PATHS, ("1", "3,2")):
+                with self.subTest(tokens=tokens, path=path, layout=layout):
+                    got = self.outputs(case, "--path", path, layout=layout)
+                    self.assertEqual(json.loads((case / "report").read_text())["settings"]["path"], path)
+                    self.assertEqual(got.keys(), alone.keys())
+                    for name, array in got.items():
+                        for actual, expected in zip(load(array), load(alone[name]), strict=True):
+                            self.assertAlmostEqual(actual, expected, delta=1e-4, msg=name)
+                    if path != "tokens":
+                        got = self.outputs(case, "--path", path, "--combine", "by-choice", layout=layout)
+                        self.assertEqual(got, alone)
+
+    def test_traffic_is_that_of_the_path(self):
+        # Each of 4 tokens chooses both experts of the second node.
+        case = self.make_case({**ROUTER, "top_k": 2}, logits=((4, 4), [0, 0, 1, 2] * 4))
+        row_bytes = 2 * 4096
+        for path, rows_sent in zip(PATHS, (2, 2, 2, 0), strict=True):
+            with self.subTest(path):
+                self.outputs(case, "--path", path, layout="1,1")
+                report = json.loads((case / "report").read_text())
+                self.assertEqual(report["rank_rows"], [0, 8])
+                for sent in report["results"]:
+                    self.assertEqual(sent["network_bytes"] // row_bytes, rows_sent)
+                    self.assertEqual(sent["plan_network_bytes"] > 0, path == "planned")
+
+    def test_a_path_that_cannot_run_is_refused(self):
+        case = self.make_case(ROUTER, **layer_arrays(3, 4))
+        flags = "--path", "tokens", "--combine", "by-choice"
+        self.assert_refused(case, ["--path tokens", "by-choice"], *flags, layout="3")
+        self.assert_refused(case, ["--path", *PATHS], "--path", "fast")
 
     def test_a_hash_table_needs_no_logits(self):
         settings = {"experts": 3, "top_k": 1, "gate": {"kind": "hash"}}
