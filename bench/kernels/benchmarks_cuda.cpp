@@ -50,6 +50,7 @@ void add_gpu_benchmarks(const suite_settings& settings) {
   add_plan_benchmarks(settings, device);
   add_growth_benchmarks(settings, device);
   for (const std::int64_t tokens : {128, 8192}) add_row_benchmarks(settings, device, tokens);
+  add_step_benchmark(settings, device);
   add_layout_benchmarks(settings, device);
 }
 

@@ -100,6 +100,7 @@ void add_host_benchmarks(const suite_settings& settings) {
   add_growth_benchmarks(settings, device);
   add_scaling_benchmarks(settings);
   add_row_benchmarks(settings, device, 1024);
+  add_step_benchmark(settings, device);
   add_layout_benchmarks(settings, device);
 }
 

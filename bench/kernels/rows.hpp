@@ -97,6 +97,22 @@ paired_benchmark fp8_benchmark(const Device& device, const std::shared_ptr<Layer
 }
 
 /// The experts return their input, so a token comes back times the sum of its weights.
+template <class Layer>
+bool is_combined(const Layer& layer, const buffer<bfloat16>& output) {
+  constexpr float tolerance = 0x1.01p-8F;  // half a step of bfloat16, and a little
+  const std::int64_t k = layer.batch.shape.k;
+  const std::vector<float> weights = layer.batch.chosen().weights;
+  const std::vector<bfloat16> got = download(layer.batch.exec, output.view());
+  for (std::int64_t token = 0; token < layer.batch.shape.tokens; ++token) {
+    const float weight = std::accumulate(&weights[token * k], &weights[token * k] + k, 0.0F);
+    for (std::int64_t column = 0; column < layer.hidden; ++column) {
+      const auto sum = static_cast<float>(got[token * layer.hidden + column]);
+      if (!(std::abs(sum / (weight * layer.value(token, column)) - 1) <= tolerance)) return false;
+    }
+  }
+  return true;
+}
+
 template <class Device, class Layer>
 paired_benchmark combine_benchmark(const Device& device, const std::shared_ptr<Layer>& layer) {
   layer->plain = layer->moe.dispatch(layer->made, layer->tokens.matrix(layer->hidden));
@@ -104,21 +120,31 @@ paired_benchmark combine_benchmark(const Device& device, const std::shared_ptr<L
   const auto work = [=] {
     layer->moe.combine(layer->made, layer->plain.rows(), output->matrix(layer->hidden));
   };
-  const auto is_right = [=] {
-    constexpr float tolerance = 0x1.01p-8F;  // half a step of bfloat16, and a little
-    const std::int64_t k = layer->batch.shape.k;
-    const std::vector<float> weights = layer->batch.chosen().weights;
-    const std::vector<bfloat16> got = download(device.exec, output->view());
-    for (std::int64_t token = 0; token < layer->batch.shape.tokens; ++token) {
-      const float weight = std::accumulate(&weights[token * k], &weights[token * k] + k, 0.0F);
-      for (std::int64_t column = 0; column < layer->hidden; ++column) {
-        const auto sum = static_cast<float>(got[token * layer->hidden + column]);
-        if (!(std::abs(sum / (weight * layer->value(token, column)) - 1) <= tolerance)) return false;
-      }
-    }
-    return true;
-  };
+  const auto is_right = [=] { return is_combined(*layer, *output); };
   return {.work = device.time(work), .reference = {}, .is_right = is_right, .bytes = layer->bytes()};
+}
+
+/// DeepSeek-V3's gate, direct dispatch and combine, as a decoding step runs them.
+template <class Device>
+void add_step_benchmark(const suite_settings& settings, const Device& device) {
+  const model_shape model = deepseek_shape;
+  const gate_shape shape{settings.tokens(128), model.experts, model.top_k};
+  add_benchmark(
+      settings, text("step/", device.name, "/", model.name, "/", shape.tokens), share_of_copy_rate, [=] {
+        const auto layer =
+            std::make_shared<loaded_layer<decltype(device.exec)>>(device.exec, shape, model.hidden);
+        const auto output = std::make_shared<buffer<bfloat16>>(device.exec, std::ssize(layer->values));
+        const auto work = [=] {
+          layer->plain = {};
+          layer->batch.route_with(gates::deepseek_v3);
+          layer->plain = layer->moe.dispatch(layer->batch.choices(), layer->tokens.matrix(layer->hidden));
+          layer->moe.combine(layer->plain.plan(), layer->plain.rows(), output->matrix(layer->hidden));
+        };
+        const auto is_right = [=] { return is_combined(*layer, *output); };
+        return beside_a_copy(
+            device,
+            {.work = device.time(work), .reference = {}, .is_right = is_right, .bytes = 2 * layer->bytes()});
+      });
 }
 
 template <class Device>
