@@ -16,13 +16,18 @@ function(hmoe_add_compiled component folder)
   endif()
 
   file(GLOB sources ${folder}/hmoe/detail/compiled/${pattern})
-  add_library(${target} STATIC EXCLUDE_FROM_ALL ${sources})
+  # Only hmoe's own bundle for GPUs shares them, so that its programs do not each hold every kernel.
+  set(type STATIC)
+  if(HMOE_SHARE_COMPILED)
+    set(type SHARED)
+  endif()
+  add_library(${target} ${type} EXCLUDE_FROM_ALL ${sources})
   add_library(hmoe::${component} ALIAS ${target})
   target_link_libraries(${target} PUBLIC ${base})
   string(TOUPPER ${component} macro)
   target_compile_definitions(${target} PUBLIC HMOE_${macro})
   # So that a shared library or a Python module can link it.
-  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON DEFINE_SYMBOL "")
 
   if(component STREQUAL "compiled")
     # For the programs that give a host_executor several threads.

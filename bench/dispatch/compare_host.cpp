@@ -1,4 +1,6 @@
+#ifndef HMOE_WITHOUT_OPENBLAS
 #include <cblas.h>
+#endif
 
 #include "dispatch/timed_algorithm.hpp"
 
@@ -47,10 +49,12 @@ struct host_device {
     });
   }
 
-  static void multiply(const matrix_product<float>& p) {
+  static void multiply([[maybe_unused]] const matrix_product<float>& p) {
+#ifndef HMOE_WITHOUT_OPENBLAS
     cblas_sgemm(CblasRowMajor, p.transpose_a ? CblasTrans : CblasNoTrans,
                 p.transpose_b ? CblasTrans : CblasNoTrans, p.rows, p.columns, p.inner, 1, p.a, p.a_stride(),
                 p.b, p.b_stride(), p.accumulate ? 1 : 0, p.c, p.columns);
+#endif
   }
   static std::function<void()> capture(const std::function<void()>& /*work*/) {
     refuse("--graph needs --device cuda.");
@@ -60,9 +64,14 @@ struct host_device {
 }  // namespace
 
 layer_findings compare_on_host(rank_context& context, const layer_settings& settings) {
+#ifdef HMOE_WITHOUT_OPENBLAS
+  if (settings.expert_width > 0)
+    refuse("--expert-width needs --device cuda here, because this program was built without OpenBLAS.");
+#else
   // One rank sets it for all the threads of its process.
   if (context.settings().transport != "threads" || context.rank() == 0)
     openblas_set_num_threads(context.settings().threads);
+#endif
   return compare(host_device{.threads = context.settings().threads}, context, settings);
 }
 
