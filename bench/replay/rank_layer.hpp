@@ -162,6 +162,7 @@ batch_results run_case(const Executor& exec, bench::rank_context& context, const
       path);
   layer.forward(router.choices(), results);
   if (input.layer->dy) layer.backward(router, results);
+  add_identity_experts(*input.layer, results);
   return results;
 }
 
