@@ -9,6 +9,7 @@
 #include <variant>
 #include <vector>
 
+#include "coded_rows.hpp"
 #include "context.hpp"
 #include "counters.hpp"
 #include "options.hpp"
@@ -56,7 +57,11 @@ struct plan : with_memory<hmoe::plan> {
 };
 
 template <class Device>
+struct coded_calls;
+
+template <class Device>
 class dispatcher {
+  friend coded_calls<Device>;
   template <class T>
   using typed = hmoe::dispatcher<T, typename Device::executor_type>;
   using any_dispatcher = std::variant<typed<float>, typed<hmoe::bfloat16>, typed<hmoe::float16>>;
@@ -164,11 +169,11 @@ class dispatcher {
   }
 
   void combine_tokens(const plan<Device>& made, const tensor& sums, const tensor& addend,
-                      const tensor& output) {
+                      const tensor& output, const std::string& between_nodes) {
     with_element("sums", sums, [&]<class U>(U) {
       run([&]<class T>(typed<T>& moe) {
         moe.combine_tokens(made.value, matrix<U>("sums", sums), matrix<U>("output", output),
-                           matrix<U>("addend", addend));
+                           matrix<U>("addend", addend), read_format(between_nodes));
       });
     });
   }
@@ -221,11 +226,12 @@ class dispatcher {
     });
   }
 
-  void combine(const plan<Device>& made, const tensor& rows, const tensor& addend, const tensor& output) {
+  void combine(const plan<Device>& made, const tensor& rows, const tensor& addend, const tensor& output,
+               const std::string& between_nodes) {
     with_element("rows", rows, [&]<class U>(U) {
       run([&]<class T>(typed<T>& moe) {
         moe.combine(made.value, matrix<U>("rows", rows), matrix<U>("output", output),
-                    matrix<U>("addend", addend));
+                    matrix<U>("addend", addend), read_format(between_nodes));
       });
     });
   }
@@ -254,7 +260,7 @@ class dispatcher {
   nb::list lend_inbox(const hmoe::inbox<T>& inbox) const {
     const nb::capsule owner = keep(with_memory<hmoe::inbox<T>>{context_.memory(), inbox});
     nb::list lent;
-    lent.append(lend(inbox.rows(), context_.device(), owner));
+    lent.append(lend(contents_of(inbox), context_.device(), owner));
     if (experts_weigh_) {
       const hmoe::vector_view<const float> weights = inbox.weights();
       lent.append(lend(hmoe::matrix_view{weights.data, weights.size, 1}, context_.device(), owner));
@@ -267,7 +273,7 @@ class dispatcher {
   nb::list lend_inbox(const hmoe::token_inbox<T>& inbox) const {
     const nb::capsule made = keep(bound(inbox.plan()));
     nb::list lent;
-    lent.append(lend(inbox.rows(), context_.device(),
+    lent.append(lend(contents_of(inbox), context_.device(),
                      keep(with_memory<hmoe::token_inbox<T>>{context_.memory(), inbox})));
     lent.append(lend(inbox.slots(), context_.device(), made));
     lent.append(lend(inbox.weights(), context_.device(), made));

@@ -4,6 +4,7 @@
 #include <exception>
 
 #include "balancing.hpp"
+#include "coded_calls.hpp"
 #include "communicator.hpp"
 #include "dispatcher.hpp"
 #include "gates.hpp"
@@ -57,8 +58,10 @@ void define_module(nb::module_& scope) {
       .def("counts", &plan<Device>::counts);
 
   using moe = dispatcher<Device>;
-  nb::class_<moe>(scope, "Dispatcher")
-      .def(nb::init<nb::handle, nb::handle, nb::handle, const tensor&>())
+  const auto between_nodes = nb::arg("between_nodes") = "none";
+  nb::class_<moe> bound(scope, "Dispatcher");
+  define_coded_calls(bound);
+  bound.def(nb::init<nb::handle, nb::handle, nb::handle, const tensor&>())
       .def("local_experts", &moe::local_experts)
       .def("nodes", &moe::nodes)
       .def("counters", &moe::counters)
@@ -75,13 +78,13 @@ void define_module(nb::module_& scope) {
       .def("dispatch_direct", &moe::dispatch_direct, given, given, optional, given, given)
       .def("dispatch_shared", &moe::dispatch_shared, given, given, optional, given, given)
       .def("dispatch_tokens", &moe::dispatch_tokens, given, given, optional, given, given)
-      .def("combine_tokens", &moe::combine_tokens, given, given, optional, given)
+      .def("combine_tokens", &moe::combine_tokens, given, given, optional, given, between_nodes)
       .def("unweighted_combine_backward", &moe::unweighted_combine_backward)
       .def("weights_backward", &moe::weights_backward)
       .def("dispatch", &moe::dispatch)
       .def("dispatch_into", &moe::dispatch_into)
       .def("dispatch_backward", &moe::dispatch_backward)
-      .def("combine", &moe::combine, given, given, optional, given)
+      .def("combine", &moe::combine, given, given, optional, given, between_nodes)
       .def("combine_backward", &moe::combine_backward);
 }
 

@@ -8,6 +8,7 @@ from ._decoding import Inbox, TokenInbox, combine_tokens
 from ._dispatch import Plan, combine, dispatch
 from ._dispatcher import Dispatcher
 from ._exchange import Communicator, Exchange, all_to_all
+from ._formats import CodedRows, RowFormat, TokensToQuantize, quantize
 from ._gates import DEEPSEEK_V4, GEMMA4, KOLIBRI1, LONGCAT_FLASH, ZAYA1, Choices, choose
 from ._held import expert_parameters
 from ._hook import register_ep_implementation
@@ -43,6 +44,7 @@ __all__ = [
     "Balance",
     "Capacity",
     "Choices",
+    "CodedRows",
     "Communicator",
     "Counters",
     "Dispatcher",
@@ -53,8 +55,10 @@ __all__ = [
     "MoE",
     "Placement",
     "Plan",
+    "RowFormat",
     "SwiGLUExperts",
     "TokenInbox",
+    "TokensToQuantize",
     "WorkSignal",
     "all_to_all",
     "apply_capacity",
@@ -70,6 +74,7 @@ __all__ = [
     "move_experts",
     "placement_with",
     "placement_without",
+    "quantize",
     "rank_loads",
     "rebalanced_placement",
     "register_ep_implementation",

@@ -1,13 +1,15 @@
 """What the calls that plan on the way deliver, and the gradients that go back from it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ._dispatch import Plan, combine, return_gradient
+from ._dispatch import Plan, combine, keep_coded, return_gradient
+from ._formats import Coded, CodedRows, RowFormat, TokensToQuantize, native_format
 from ._place import require_matrix
 
 
@@ -15,14 +17,14 @@ class Inbox(NamedTuple):
     """A row for each choice of this rank's experts, as from `dispatch`."""
 
     plan: Plan
-    rows: Tensor
+    rows: Tensor | Any  # or `CodedRows`, as from `dispatch`
 
 
 class TokenInbox(NamedTuple):
     """A row for each token that chose an expert of this rank, by source rank and then token."""
 
     plan: Plan
-    rows: Tensor
+    rows: Tensor | Any  # or `CodedRows`, as from `dispatch`
     slots: Tensor  # [rows, top_k] int32: an index into `local_experts`, or -1 for a choice held elsewhere
     weights: Tensor  # [rows, top_k] float32, and 0 where `slots` has -1
 
@@ -62,13 +64,25 @@ class _ArriveWithWeights(torch.autograd.Function):
         return of_tokens, of_weights, None, None, None
 
 
-def keep(plan: Plan, tokens: Tensor, lent: Sequence[Tensor]) -> Sequence[Tensor]:
+def keep(plan: Plan, tokens: Tensor | Coded, lent: Sequence[Any]) -> Sequence[Any]:
     """An inbox's rows, and perhaps weights: copied, if autograd or another stream may hold on to them."""
+    if isinstance(tokens, Coded):
+        return _keep_coded(plan, tokens, *lent)
     if not (torch.is_grad_enabled() or tokens.is_cuda):
         return lent
     if len(lent) == 1:
         return [_Arrive.apply(plan, tokens, *lent)]
     return _ArriveWithWeights.apply(tokens, plan._weights, plan, *lent)
+
+
+def _keep_coded(plan: Plan, sent: Coded, rows: Any, weights: Tensor | None = None) -> Sequence[Any]:
+    if weights is None:
+        return [keep_coded(plan, sent, rows)]
+    if isinstance(rows, CodedRows):
+        nothing = weights.new_empty(0)  # codes have no gradient, but the weights do
+        return keep_coded(plan, sent, rows), keep(plan, nothing, (nothing, weights))[1]
+    assert isinstance(sent, TokensToQuantize)
+    return keep(plan, sent.tokens, (rows, weights))
 
 
 class _SumWeighedRows(torch.autograd.Function):
@@ -98,10 +112,14 @@ def combine_results(plan: Plan, rows: Tensor) -> Tensor:
 
 
 @torch.compiler.disable
-def combine_tokens(plan: Plan, sums: Tensor, addend: Tensor | None = None) -> Tensor:
+def combine_tokens(
+    plan: Plan, sums: Tensor, addend: Tensor | None = None, *, between_nodes: RowFormat | None = None
+) -> Tensor:
     """Returns each token's sum of its rows on all ranks, plus `addend`. Collective, as is its backward pass.
 
-    `sums` are in the order that `dispatch_tokens` gave, with the weights already applied.
+    `sums` are in the order that `dispatch_tokens` gave, with the weights already applied. `between_nodes`
+    is as in `combine`.
     """
     require_matrix("sums", sums)
-    return _SumWeighedRows.apply(plan._moe.combine_tokens, plan, sums, addend)
+    call = partial(plan._moe.combine_tokens, between_nodes=native_format("between_nodes", between_nodes))
+    return _SumWeighedRows.apply(call, plan, sums, addend)

@@ -11,10 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from . import _coded_calls
 from ._counters import Counters, add_up
 from ._decoding import Inbox, TokenInbox, keep
 from ._dispatch import Plan, dispatch, dispatch_to_inbox
 from ._exchange import Exchange
+from ._formats import Coded, CodedRows, TokensToQuantize
 from ._groups import gather_objects, resolve
 from ._peers import peers_of
 from ._place import Place, hidden_from_modes, require_matrix
@@ -148,7 +150,13 @@ class Dispatcher:
 
     @torch.compiler.disable
     def dispatch(
-        self, ids: Tensor, weights: Tensor, tokens: Tensor, live_tokens: Tensor | None = None, *, tag: int = 0
+        self,
+        ids: Tensor,
+        weights: Tensor,
+        tokens: Tensor | Coded,
+        live_tokens: Tensor | None = None,
+        *,
+        tag: int = 0,
     ) -> Inbox:
         """`plan` and `dispatch` in one trip, for a few tokens. Collective, as is its backward pass.
 
@@ -159,7 +167,13 @@ class Dispatcher:
 
     @torch.compiler.disable
     def dispatch_tokens(
-        self, ids: Tensor, weights: Tensor, tokens: Tensor, live_tokens: Tensor | None = None, *, tag: int = 0
+        self,
+        ids: Tensor,
+        weights: Tensor,
+        tokens: Tensor | Coded,
+        live_tokens: Tensor | None = None,
+        *,
+        tag: int = 0,
     ) -> TokenInbox:
         """As `dispatch`, but gives a row for each token, for `combine_tokens`. The experts weigh them."""
         plan, lent = self._start("tokens", ids, weights, tag, live_tokens=live_tokens, tokens=tokens)
@@ -169,7 +183,13 @@ class Dispatcher:
 
     @torch.compiler.disable
     def dispatch_shared(
-        self, ids: Tensor, weights: Tensor, tokens: Tensor, live_tokens: Tensor | None = None, *, tag: int = 0
+        self,
+        ids: Tensor,
+        weights: Tensor,
+        tokens: Tensor | Coded,
+        live_tokens: Tensor | None = None,
+        *,
+        tag: int = 0,
     ) -> Inbox:
         """For ranks that all hold the same tokens and routing: each takes its own rows, and nothing is sent.
 
@@ -179,6 +199,20 @@ class Dispatcher:
         """
         plan, lent = self._start("shared", ids, weights, tag, live_tokens=live_tokens, tokens=tokens)
         return Inbox(plan, *keep(plan, tokens, lent))
+
+    @torch.compiler.disable
+    def decode(self, rows: CodedRows, dtype: torch.dtype | None = None) -> Tensor:
+        """Each code times its scale, as `[rows, hidden]` of `dtype` or else of the dispatcher's. Local."""
+        return _coded_calls.decode(self._native, self._place, rows, self.hidden, dtype or self.dtype)
+
+    @torch.compiler.disable
+    def arrange_scales(self, rows: CodedRows, layout: _coded_calls.ScaleLayout) -> Tensor:
+        """The rows' scales in the order that a matrix product reads. Local.
+
+        "by_block" gives float32 `[blocks, rows]` and "packed_by_block" int32 `[blocks / 4, rows]`, with rows
+        rounded up to 4. "tiled" gives a vector of the scales' dtype.
+        """
+        return _coded_calls.arrange_scales(self._native, self._place, rows, layout)
 
     def synchronize(self) -> None:
         """Waits for the stream, with the deadline. Raises for a bad id or overflow met with fixed sizes."""
@@ -197,7 +231,14 @@ class Dispatcher:
 
     @torch.compiler.disable
     def _dispatch_for_layer(
-        self, ids: Tensor, weights: Tensor, tokens: Tensor, tag: int, *, training: bool, lends: bool = False
+        self,
+        ids: Tensor,
+        weights: Tensor,
+        tokens: Tensor | Coded,
+        tag: int,
+        *,
+        training: bool,
+        lends: bool = False,
     ) -> tuple[Plan, Sequence[Tensor]]:
         """Takes the path that all ranks do, so a rank's own number of tokens has no say.
 
@@ -222,7 +263,7 @@ class Dispatcher:
         tag: int,
         *,
         live_tokens: Tensor | None = None,
-        tokens: Tensor | None = None,
+        tokens: Tensor | Coded | None = None,
         follows: bool = True,
     ) -> tuple[Plan, list[Tensor]]:
         """Gives the plan, and the tensors that came with it, which are hmoe's own memory.
@@ -234,7 +275,9 @@ class Dispatcher:
         try:
             _check_routing(ids, weights, live_tokens, tag)
             count = ids.shape[0]
-            if call != "plan" or tokens is not None:
+            if isinstance(tokens, Coded):
+                form = _form_of_coded(tokens, ids, form)
+            elif call != "plan" or tokens is not None:
                 form = _form_of(tokens, ids)
             if not follows and form != self._form:
                 raise ValueError(f"hmoe: the tokens are {form}, but the dispatcher is for {self._form}.")
@@ -255,6 +298,7 @@ class Dispatcher:
         self, call: _Call, cause: str, form: _Form, inputs: tuple[Any, ...], tag: int
     ) -> tuple[Plan, list[Tensor]]:
         ids, weights, live_tokens, tokens = inputs
+        coded = call != "plan" and isinstance(tokens, Coded)
         if not cause and (form != self._form or (self._grows and ids.shape[0] > self._room)):
             cause = _REBUILD
         if not cause:
@@ -262,17 +306,25 @@ class Dispatcher:
             count = None if live_tokens is None else live_tokens.view(1)
             try:
                 views = [view("ids", ids), view("weights", weights), view("live_tokens", count)]
-                if call != "plan":
+                if coded:
+                    views += _coded_calls.views_of(tokens, self._place)
+                elif call != "plan":
                     views.append(view("tokens", tokens))
             except ValueError as failure:
                 cause = str(failure)
+        if cause and coded and call != "shared":
+            _coded_calls.refuse(self, call, tokens, cause)
         if cause:
             self._refuse(call, cause)
         if call == "plan":
             made, lent = self._native.plan(*views, tag), []
+        elif coded:
+            made, lent = _coded_calls.start(self, call, views, tag)
         else:
             made, lent = getattr(self._native, f"dispatch_{call}")(*views, tag)
         self._may_have_failed = self.sizing == "fixed" or form.device.type != "cpu"
+        if coded:
+            return Plan(self, made, weights), _coded_calls.arrivals(self._native, self._place, tokens, lent)
         return Plan(self, made, weights), [torch.from_dlpack(each) for each in lent]
 
     def _refuse(self, call: _Call, cause: str) -> None:
@@ -339,6 +391,14 @@ def _check_routing(ids: Tensor, weights: Tensor, live_tokens: Tensor | None, tag
         raise ValueError(f"hmoe: live_tokens is {live_tokens!r}; it must be a tensor of one int32.")
     if not (isinstance(tag, int) and 0 <= tag < TAGS):
         raise ValueError(f"hmoe: tag is {tag!r}; it must be an integer from 0 to {TAGS - 1}.")
+
+
+def _form_of_coded(sent: Coded, ids: Tensor, present: _Form) -> _Form:
+    """Codes do not say what they were made from, so the dispatcher keeps its dtype and width for them."""
+    _coded_calls.check_sent(sent)
+    if isinstance(sent, TokensToQuantize):
+        return _form_of(sent.tokens, ids)
+    return present._replace(device=sent.codes.device, top_k=ids.shape[1])
 
 
 def _form_of(tokens: Tensor | None, ids: Tensor) -> _Form:

@@ -13,6 +13,7 @@ from ._backward import depending_on
 from ._dispatch import Plan, combine
 from ._dispatcher import Dispatcher
 from ._float32 import Conversion, sparing
+from ._formats import RowFormat, native_format, quantize
 from ._held import HeldExperts, held_by, held_within
 from ._routing import Gate, route
 from ._tags import LayerTag
@@ -83,6 +84,9 @@ class MoE(nn.Module):
     parameters and buffers count as this rank's own, but for those that `common` names, which every rank has.
     The gradients of all of them cover every rank's tokens; those of the router and the shared expert cover
     this rank's alone. `bias` stays float32 when the layer is cast.
+
+    With a `dispatch_format`, tokens travel in it, and are decoded for the experts. With a `combine_format`,
+    the sums that cross the network travel in that. Gradients pass straight through both, and are not rounded.
     """
 
     bias: Tensor | None
@@ -97,8 +101,14 @@ class MoE(nn.Module):
         bias: Tensor | None = None,
         shared_expert: nn.Module | None = None,
         common: Sequence[str] = (),
+        dispatch_format: RowFormat | None = None,
+        combine_format: RowFormat | None = None,
     ) -> None:
         super().__init__()
+        native_format("dispatch_format", dispatch_format)
+        native_format("combine_format", combine_format)
+        self.dispatch_format = dispatch_format
+        self.combine_format = combine_format
         self.dispatcher = dispatcher
         self.gate = gate
         self.router = router
@@ -120,12 +130,14 @@ class MoE(nn.Module):
     def forward(self, states: Tensor) -> Tensor:
         tokens = states.reshape(-1, states.shape[-1])
         ids, weights = route(self.router(tokens), self._top_k, self.gate, self.bias)
+        sent = tokens if self.dispatch_format is None else quantize(tokens, self.dispatch_format, decode=True)
         plan, (rows,) = self.dispatcher._dispatch_for_layer(
-            ids, weights, tokens, self._tag.value, training=self.training
+            ids, weights, sent, self._tag.value, training=self.training
         )
         rows = self.experts(rows, plan)
         shared = None if self.shared_expert is None else self.shared_expert(tokens)
-        return combine(plan, rows, shared).view(*states.shape[:-1], rows.shape[1])
+        output = combine(plan, rows, shared, between_nodes=self.combine_format)
+        return output.view(*states.shape[:-1], rows.shape[1])
 
 
 def _hold(experts: nn.Module, dispatcher: Dispatcher, common: Sequence[str]) -> None:
