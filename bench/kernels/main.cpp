@@ -15,7 +15,7 @@ constexpr const char* kernels_footer =
     R"(Each row gives the time, and a median ratio to a reference that ran in turn with it:
   vs_top_k       time over that of plain top-k at the same shape
   vs_gate        time over that of the gate alone
-  speedup        over softmax, std::partial_sort and std::stable_sort
+  speedup        over softmax, std::partial_sort and std::stable_sort; for a format, over bfloat16's dispatch
   time_growth    time over that with a tenth of the tokens or experts; memory_growth likewise
   of_copy_rate   rate over that of a copy which reads and writes as many bytes
 Google Benchmark's flags apply too, such as --benchmark_filter=REGEX and --benchmark_list_tests.)";

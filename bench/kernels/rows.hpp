@@ -48,6 +48,7 @@ struct loaded_layer : single_rank_layer<Executor> {
   buffer<bfloat16> tokens;
   inbox<bfloat16> plain;
   inbox<float8_e4m3> quantized;
+  coded_inbox coded;
 };
 
 template <class Device, class Layer>
@@ -147,6 +148,40 @@ void add_step_benchmark(const suite_settings& settings, const Device& device) {
       });
 }
 
+/// A quantising dispatch beside the plain one.
+template <class Device, class Layer>
+paired_benchmark format_benchmark(const Device& device, const std::shared_ptr<Layer>& layer,
+                                  row_format format) {
+  const auto work = [=] {
+    layer->plain = {};
+    layer->coded = {};
+    layer->coded = layer->moe.dispatch(layer->made, quantize(layer->tokens.matrix(layer->hidden), format));
+  };
+  const auto is_right = [=] {
+    work();  // the reference uses the same inbox
+    // Half a step of the codes, for values from 1 to 2.
+    const float tolerance = format == row_format::mxfp4 || format == row_format::nvfp4 ? 0.25F : 0x1.01p-4F;
+    const buffer<bfloat16> values(device.exec, layer->made.inbox_rows() * layer->hidden);
+    layer->moe.decode(layer->coded.coded(), values.matrix(layer->hidden));
+    const std::vector<bfloat16> got = download(device.exec, values.view());
+    return layer->every_row([&](std::int64_t token, std::int64_t row) {
+      for (std::int64_t column = 0; column < layer->hidden; ++column) {
+        const auto value = static_cast<float>(got[row * layer->hidden + column]);
+        if (!(std::abs(value / layer->value(token, column) - 1) <= tolerance)) return false;
+      }
+      return true;
+    });
+  };
+  return {.work = device.time(work),
+          .reference = device.time([=] {
+            layer->plain = {};
+            layer->coded = {};
+            layer->plain = layer->moe.dispatch(layer->made, layer->tokens.matrix(layer->hidden));
+          }),
+          .is_right = is_right,
+          .bytes = layer->bytes_with(coded_row_bytes(format, layer->hidden))};
+}
+
 template <class Device>
 void add_row_benchmarks(const suite_settings& settings, const Device& device, std::int64_t tokens) {
   using layer_type = loaded_layer<decltype(device.exec)>;
@@ -164,6 +199,14 @@ void add_row_benchmarks(const suite_settings& settings, const Device& device, st
   add("dispatch", dispatch_benchmark);
   add("dispatch_fp8", fp8_benchmark);
   add("combine", combine_benchmark);
+  const gate_shape shape{settings.tokens(tokens), deepseek_shape.experts, deepseek_shape.top_k};
+  for (const row_format format : quantized_formats) {
+    add_benchmark(
+        settings, text("format/", device.name, "/", name_of(format), "/", shape.tokens), speedup, [=] {
+          return format_benchmark(
+              device, std::make_shared<layer_type>(device.exec, shape, deepseek_shape.hidden), format);
+        });
+  }
 }
 
 template <class Device>

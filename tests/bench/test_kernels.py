@@ -16,6 +16,7 @@ RATIOS = {
     "dispatch": {"of_copy_rate"},
     "dispatch_fp8": {"of_copy_rate"},
     "combine": {"of_copy_rate"},
+    "format": {"speedup"},
     "step": {"of_copy_rate"},
     "layout": {"of_copy_rate"},
 }

@@ -71,6 +71,10 @@ TEST_F(Direct, BadInputOnOneRankFailsAllAndLeavesItUsable) {
       if (culprit) moe.refuse_dispatch("no such layer.", path::tokens);
       moe.dispatch_tokens(good.chosen(), good.x.matrix(1));
     }));
+    EXPECT_TRUE(refuses({"on rank 2", "no such layer"}, [&] {
+      if (culprit) moe.refuse_dispatch("no such layer.", coded_rows{.format = row_format::nvfp4});
+      moe.dispatch(good.chosen(), quantize(good.x.matrix(1), row_format::nvfp4));
+    }));
     EXPECT_TRUE(refuses({"on rank 2", "tokens has the shape [3, 1]"},
                         [&] { moe.dispatch_fp8(good.chosen(), (culprit ? too_many : good).x.matrix(1)); }));
     EXPECT_TRUE(fails_with(errc::disagreement, {"tag", "7 on rank 2"},

@@ -167,6 +167,13 @@ class dispatcher {
     engine()->refuse_dispatch(which, cause, {operation::dispatch, matrix_view<const T>{}});
   }
 
+  /// As above, where they send rows of the format, or the widths, of `like`. Its rows are not read.
+  template <detail::coded_tokens<T> Coded>
+  void refuse_dispatch(const std::string& cause, const Coded& like,
+                       dispatch_path which = dispatch_path::direct) {
+    engine()->refuse_dispatch(which, cause, detail::dispatch_of(like));
+  }
+
   /// As the `dispatch` that takes a routing, but gives a row for each token, with its choices beside it. The
   /// experts apply the weights, so it refuses `weighting::input`.
   template <detail::expert_id Id>

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <cstring>
 #include <span>
+#include <utility>
 
 #include <hmoe/detail/host/quantize_avx2.hpp>
 #include <hmoe/detail/host/rows.hpp>
@@ -35,12 +36,22 @@ class row_quantizer {
         job_.where.all == nullptr ? std::span(&only, 1) : addresses_of(job_.where, item);
     if (std::ranges::none_of(addresses, &address::has_row)) return;
     const T* const values = job_.source.row<const T>(item);
+    const T* const next_token = job_.source.row<const T>(std::min(item + 1, job_.where.items - 1));
     const std::int64_t width = job_.source.width;
+    measured_ = nullptr;
+    // A row's first and last cache lines are shared with its neighbours, so they cannot be written past the
+    // cache.
+    for (const address at : addresses) {
+      if (!stream || !at.in_inbox()) continue;
+      __builtin_prefetch(job_.places.row(at), 1);
+      __builtin_prefetch(job_.places.row(at) + whole_.bytes() - 1, 1);
+    }
     if constexpr (scales_rows<Format>)
       row_ = Format::scale_row(job_.largest_magnitude > 0 ? job_.largest_magnitude
                                                           : bits_as<float>(largest_of(values, width)));
     for (std::int64_t first = 0; first < width; first += coded_stretch) {
-      const coded_layout part = code_stretch(values + first, std::min(coded_stretch, width - first));
+      const coded_layout part =
+          code_stretch(values + first, next_token + first, std::min(coded_stretch, width - first));
       const coded_layout before = coded_layout::of<Format>(first);
       for (const address at : addresses) {
         if (!at.has_row()) continue;
@@ -77,26 +88,31 @@ class row_quantizer {
   std::int64_t find_maxima([[maybe_unused]] const T* values, std::int64_t count) {
     const std::int64_t blocks = avx2_ ? count / block : 0;
 #ifdef HMOE_DETAIL_AVX2
-    if (avx2_) avx2_rows::block_maxima<block>(values, blocks, maxima_.data());
+    if (avx2_ && std::exchange(measured_, values) != values)
+      avx2_rows::block_maxima<block>(values, blocks, maxima_.data());
 #endif
     return blocks;
   }
 
   /// Leaves it in `coded_`, laid out as a row of its own.
-  coded_layout code_stretch(const T* values, std::int64_t count) {
+  coded_layout code_stretch(const T* values, [[maybe_unused]] const T* coming, std::int64_t count) {
     const coded_layout part = coded_layout::of<Format>(count);
     std::byte* const scales = &coded_[part.scales_offset()];
     const std::int64_t vectorized = find_maxima(values, count);
+    const formats::row_scaling row = row_;  // a local copy cannot alias the bytes that are written
+    std::uint32_t largest = 0;
     for (std::int64_t i = 0; i < vectorized; ++i) {
-      const auto [stored, multiplier] = Format::scale_block(bits_as<float>(maxima_[i]), row_);
+      largest = std::max(largest, maxima_[i]);
+      const auto [stored, multiplier] = Format::scale_block(bits_as<float>(maxima_[i]), row);
       multipliers_[i] = multiplier;
       std::memcpy(scales + i * block_scale_bytes<Format>, &stored, block_scale_bytes<Format>);
     }
 #ifdef HMOE_DETAIL_AVX2
-    if (avx2_) avx2_rows::encode_blocks<code, block>(values, vectorized, multipliers_.data(), coded_.data());
+    if (avx2_)
+      avx2_rows::encode_blocks<code, block>(values, coming, vectorized, multipliers_.data(), coded_.data());
 #endif
     // The vector code takes only whole blocks of finite values.
-    for (std::int64_t i = 0; i * block < count; ++i) {
+    for (std::int64_t i = largest < float_infinity_bits ? vectorized : 0; i * block < count; ++i) {
       if (i >= vectorized || maxima_[i] >= float_infinity_bits)
         code_block(values + i * block, std::min(block, count - i * block), i, scales);
     }
@@ -124,6 +140,7 @@ class row_quantizer {
   const quantize_job& job_;
   coded_layout whole_;
   formats::row_scaling row_;
+  const T* measured_ = nullptr;  // the stretch of `maxima_`
   std::array<std::uint32_t, coded_stretch / block> maxima_{};
   std::array<float, coded_stretch / block> multipliers_{};
   alignas(coded_layout::alignment)

@@ -11,6 +11,8 @@
 #ifdef HMOE_DETAIL_AVX2
 namespace hmoe::detail::avx2_rows {
 
+inline constexpr int half_bits = 16;
+
 HMOE_DETAIL_AVX2 inline __m256i words(std::uint32_t value) {
   return _mm256_set1_epi32(static_cast<int>(value));
 }
@@ -28,7 +30,7 @@ HMOE_DETAIL_AVX2 void block_maxima(const T* values, std::int64_t blocks, std::ui
       // There is an instruction only for the least of a vector.
       const __m128i half = _mm_max_epu16(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
       const int least = _mm_cvtsi128_si32(_mm_minpos_epu16(_mm_xor_si128(half, _mm_set1_epi16(-1))));
-      maxima[block] = ~static_cast<std::uint32_t>(least) << 16;
+      maxima[block] = ~static_cast<std::uint32_t>(least) << half_bits;
     } else {
       __m256i all = _mm256_setzero_si256();
       for (int i = 0; i < Block; i += floats)
@@ -41,49 +43,59 @@ HMOE_DETAIL_AVX2 void block_maxima(const T* values, std::int64_t blocks, std::ui
   }
 }
 
-/// A code in each word, which is never negative.
+/// The magnitudes' codes, plus `code_offset`, shifted up to end where a bfloat16's mantissa does.
 template <class Code>
-HMOE_DETAIL_AVX2 inline __m256i encode(__m256 values) {
+HMOE_DETAIL_AVX2 inline __m256i round_magnitudes(__m256 values) {
+  using format = narrow_format<Code::mantissa, Code::bias>;
+  const __m256i magnitude =
+      _mm256_min_epu32(_mm256_and_si256(_mm256_castps_si256(values), words(float_magnitude_mask)),
+                       _mm256_castps_si256(_mm256_set1_ps(Code::largest)));
+  // Adding the power of two whose last place is the code's makes the hardware do the rounding. The sum has
+  // the exponent in its upper half, and the steps within that binade in its lower half.
+  const __m256i binade =
+      _mm256_max_epu32(_mm256_and_si256(magnitude, words(float_infinity_bits)), words(format::least_normal));
+  const __m256i rounder = _mm256_add_epi32(binade, words(format::dropped_bits << float_mantissa_bits));
+  const __m256 sum = _mm256_add_ps(_mm256_castsi256_ps(magnitude), _mm256_castsi256_ps(rounder));
+  return _mm256_madd_epi16(_mm256_castps_si256(sum),
+                           words(1U << half_bits | 1U << (format::dropped_bits - half_bits)));
+}
+
+/// Sixteen codes of 16 bits, packed within each half of the vector.
+template <class Code>
+HMOE_DETAIL_AVX2 inline __m256i encode(__m256 first, __m256 second) {
   if constexpr (std::is_same_v<Code, formats::signed_byte>) {
-    return _mm256_and_si256(_mm256_cvtps_epi32(values), words(UINT8_MAX));
+    return _mm256_and_si256(_mm256_packs_epi32(_mm256_cvtps_epi32(first), _mm256_cvtps_epi32(second)),
+                            _mm256_set1_epi16(UINT8_MAX));
   } else {
     using format = narrow_format<Code::mantissa, Code::bias>;
-    const __m256i bits = _mm256_castps_si256(values);
-    const __m256i magnitude = _mm256_min_epu32(_mm256_and_si256(bits, words(float_magnitude_mask)),
-                                               _mm256_castps_si256(_mm256_set1_ps(Code::largest)));
-    // Adding the power of two whose last place is the code's makes the hardware do the rounding.
-    const __m256i binade = _mm256_max_epu32(_mm256_and_si256(magnitude, words(float_infinity_bits)),
-                                            words(format::least_normal));
-    const __m256i rounder = _mm256_add_epi32(binade, words(format::dropped_bits << float_mantissa_bits));
-    const __m256i sum =
-        _mm256_castps_si256(_mm256_add_ps(_mm256_castsi256_ps(magnitude), _mm256_castsi256_ps(rounder)));
-    const __m256i lower_codes =
-        _mm256_srli_epi32(_mm256_sub_epi32(binade, words(format::least_normal)), format::dropped_bits);
-    const __m256i sign = _mm256_slli_epi32(_mm256_srli_epi32(bits, 31), Code::bits - 1);
-    return _mm256_or_si256(_mm256_add_epi32(_mm256_sub_epi32(sum, rounder), lower_codes), sign);
+    constexpr int code_offset = format::subnormal_rounder >> format::dropped_bits;
+    const __m256i shifted = _mm256_packs_epi32(round_magnitudes<Code>(first), round_magnitudes<Code>(second));
+    const __m256i codes = _mm256_sub_epi16(_mm256_srli_epi16(shifted, format::dropped_bits - half_bits),
+                                           _mm256_set1_epi16(code_offset));
+    const __m256i signs = _mm256_srli_epi16(
+        _mm256_packs_epi32(_mm256_castps_si256(first), _mm256_castps_si256(second)), half_bits - 1);
+    return _mm256_or_si256(codes, _mm256_slli_epi16(signs, Code::bits - 1));
   }
 }
 
+/// Meanwhile it fetches as many values from `coming`, whose wait would otherwise take as long again.
 template <class Code, int Block, class T>
-HMOE_DETAIL_AVX2 void encode_blocks(const T* values, std::int64_t blocks, const float* multipliers,
-                                    std::byte* codes) {
+HMOE_DETAIL_AVX2 void encode_blocks(const T* values, const T* coming, std::int64_t blocks,
+                                    const float* multipliers, std::byte* codes) {
   constexpr int at_once = 2 * floats;
-  for (std::int64_t block = 0; block < blocks; ++block) {
-    const __m256 multiplier = _mm256_set1_ps(multipliers[block]);
-    for (int i = 0; i < Block; i += at_once, values += at_once, codes += at_once * Code::bits / 8) {
-      const __m256i mixed =
-          _mm256_packus_epi32(encode<Code>(_mm256_mul_ps(load(values), multiplier)),
-                              encode<Code>(_mm256_mul_ps(load(values + floats), multiplier)));
-      // Packing works within each half of a vector.
-      const __m128i bytes = _mm_shuffle_epi32(
-          _mm_packus_epi16(_mm256_castsi256_si128(mixed), _mm256_extracti128_si256(mixed, 1)),
-          _MM_SHUFFLE(3, 1, 2, 0));
-      if constexpr (Code::bits == 8) {
-        _mm_storeu_si128(reinterpret_cast<__m128i*>(codes), bytes);
-      } else {
-        const __m128i pairs = _mm_maddubs_epi16(bytes, _mm_set1_epi16(1 | 1 << (8 + Code::bits)));
-        _mm_storel_epi64(reinterpret_cast<__m128i*>(codes), _mm_packus_epi16(pairs, pairs));
-      }
+  for (std::int64_t i = 0; i < blocks * Block; i += at_once, codes += at_once * Code::bits / 8) {
+    __builtin_prefetch(coming + i, 0, 2);
+    const __m256 multiplier = _mm256_set1_ps(multipliers[static_cast<std::uint64_t>(i) / Block]);
+    const __m256i mixed = encode<Code>(_mm256_mul_ps(load(values + i), multiplier),
+                                       _mm256_mul_ps(load(values + i + floats), multiplier));
+    const __m128i bytes =
+        _mm_shuffle_epi32(_mm_packus_epi16(_mm256_castsi256_si128(mixed), _mm256_extracti128_si256(mixed, 1)),
+                          _MM_SHUFFLE(3, 1, 2, 0));
+    if constexpr (Code::bits == 8) {
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(codes), bytes);
+    } else {
+      const __m128i pairs = _mm_maddubs_epi16(bytes, _mm_set1_epi16(1 | 1 << (8 + Code::bits)));
+      _mm_storel_epi64(reinterpret_cast<__m128i*>(codes), _mm_packus_epi16(pairs, pairs));
     }
   }
 }

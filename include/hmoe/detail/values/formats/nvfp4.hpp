@@ -19,8 +19,12 @@ struct nvfp4 {
     return {g, times(g, 1 / code::largest), over(1, g)};
   }
   HMOE_HOST_DEVICE static block_scaling<scale> scale_block(float largest, const row_scaling& row) {
-    const std::uint32_t b = e4m3::encode(times(largest, row.multiplier));
-    return {static_cast<scale>(b), smaller(over(1, times(e4m3::decode(b), row.inverse)), +largest_float)};
+    // E4M3 without its sign and NaN, since this runs for every 16 values.
+    const std::uint32_t b =
+        smaller(narrow_magnitude<e4m3::mantissa, e4m3::bias>(magnitude_bits(times(largest, row.multiplier))),
+                nan_scale - 1U);
+    const float step = times(widen_magnitude<e4m3::mantissa, e4m3::bias>(b), row.inverse);
+    return {static_cast<scale>(b), smaller(over(1, step), +largest_float)};
   }
   /// Only padding has a g of 0.
   HMOE_HOST_DEVICE static float decode_scale(scale stored, float g) {
