@@ -49,7 +49,8 @@ class _ModelState:
             with hidden_from_modes():
                 # Ranks may finish loading minutes apart, which PyTorch's own deadline allows for.
                 hosts = gather_objects(self._ep_group, socket.gethostname())
-                options = {"summation": self._default_summation(hosts, tokens)} | self._options
+                options = self._options.copy()
+                options.setdefault("summation", self._default_summation(hosts, tokens))
                 rounds_products = options["summation"] == "by_choice" and weights.element_size() == 2
                 self._dispatchers[experts] = (_WeighingDispatcher if rounds_products else Dispatcher)(
                     experts=experts,
