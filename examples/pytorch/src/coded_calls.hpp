@@ -45,6 +45,16 @@ struct coded_calls {
     return by([&](auto& moe, auto& chosen, auto& sent) { return moe.dispatch(chosen, sent, tag); });
   }
 
+  /// Fails the `start` of ranks whose rows have this format, or else these widths.
+  static void refuse(self& owner, const std::string& path, const std::string& cause,
+                     const std::string& format, std::int64_t code_bytes, std::int64_t scale_bytes,
+                     std::int64_t row_scales) {
+    const hmoe::coded_rows like{
+        {nullptr, 0, code_bytes}, {nullptr, 0, scale_bytes}, {nullptr, 0, row_scales}, read_format(format)};
+    const auto which = path == "tokens" ? hmoe::dispatch_path::tokens : hmoe::dispatch_path::direct;
+    owner.run([&](auto& moe) { moe.refuse_dispatch(cause, like, which); });
+  }
+
   static void decode(self& owner, const std::string& format, const tensor& codes, const tensor& scales,
                      const tensor& row_scales, const tensor& output) {
     const hmoe::coded_rows rows = read_coded(format, codes, scales, row_scales);
@@ -89,6 +99,7 @@ void define_coded_calls(nb::class_<dispatcher<Device>>& bound) {
   bound.def("dispatch_coded", &calls::dispatch, given, given, given, optional, optional, optional, optional)
       .def("start_coded", &calls::start, given, given, given, optional, given, given, optional, optional,
            optional, optional, given)
+      .def("refuse_coded", &calls::refuse)
       .def("decode", &calls::decode, given, given, optional, optional, given)
       .def("arranged_bytes", &calls::arranged_bytes, given, given, given, optional, optional)
       .def("arrange_scales", &calls::arrange_scales, given, given, given, optional, optional, given);

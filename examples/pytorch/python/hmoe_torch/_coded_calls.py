@@ -17,18 +17,14 @@ from ._formats import (
     is_format,
     native_format,
 )
-from ._groups import gather_objects
-from ._place import Place, hidden_from_modes, require_matrix
+from ._place import Place, require_matrix
 
 if TYPE_CHECKING:
     from ._dispatch import Plan
-    from ._dispatcher import Dispatcher
 
 ScaleLayout = Literal["by_block", "packed_by_block", "tiled"]
 LAYOUTS = ("by_block", "packed_by_block", "tiled")
 ALIGNED_ROWS = 4  # DeepGEMM's loads need 16 bytes
-# What every rank hears from one that takes part without ids. No dispatcher is built for 0 choices.
-_STAND_IN = "ids has the shape [0, 0]"
 
 
 def check_sent(sent: Coded) -> None:
@@ -83,39 +79,13 @@ def send_planned(plan: "Plan", sent: Coded) -> list[Any]:
     return arrivals(plan._moe, plan._place, sent, lent)
 
 
-def start(dispatcher: "Dispatcher", path: str, views: Sequence[object], tag: int, cause: str = "") -> Any:
-    """A dispatch that makes its plan. If a rank stands in, all raise the `cause` of the first that does."""
-    try:
-        return dispatcher._native.start_coded(path, *views, tag)
-    except ValueError as failure:
-        if _STAND_IN not in str(failure):
-            raise
-    if dispatcher.sizing == "fixed" and dispatcher._place.device.type != "cpu":
-        raise ValueError(cause)  # the peers' hosts do not wait, and hear of it at their next call
-    with hidden_from_modes():
-        causes = gather_objects(dispatcher._group, cause)
-    rank = next(rank for rank, theirs in enumerate(causes) if theirs)
-    raise ValueError(f"hmoe: the dispatch failed on rank {rank}: {causes[rank].removeprefix('hmoe: ')}")
-
-
-def refuse(dispatcher: "Dispatcher", path: str, sent: Coded, cause: str) -> None:
-    """Raises on all ranks, unless the format is unknown, so that it cannot tell which call the others make.
-
-    Their call has a format, which `refuse_dispatch` lacks. So it makes that call too, with no ids.
-    """
-    if not (is_format(sent.format) or (isinstance(sent, CodedRows) and sent.format is None)):
-        return
-    place = dispatcher._place
-
-    def empty(columns: int, dtype: torch.dtype) -> object:
-        with hidden_from_modes():
-            return place.view("a stand-in", torch.empty(0, columns, dtype=dtype, device=place.device))
-
-    widths = [_row_bytes(part) for part in sent._parts()] if isinstance(sent, CodedRows) else [0, 0, 0]
-    parts = [empty(width, torch.uint8) for width in widths[:2]]
-    parts.append(empty(widths[2] // torch.float32.itemsize, torch.float32))
-    routing = [empty(0, torch.int32), empty(0, torch.float32), None]
-    start(dispatcher, path, [*routing, sent.format or "none", 0.0, None, *parts], 0, cause)
+def refuse(native: Any, path: str, sent: Coded, cause: str) -> None:
+    """Raises on all ranks. It returns if the format is unknown, since the others' call then is too."""
+    if isinstance(sent, CodedRows) and sent.format is None:
+        codes, scales, row_scales = map(_row_bytes, sent._parts())
+        native.refuse_coded(path, cause, "none", codes, scales, row_scales // torch.float32.itemsize)
+    elif is_format(sent.format):
+        native.refuse_coded(path, cause, sent.format, 0, 0, 0)
 
 
 def _row_bytes(part: object) -> int:

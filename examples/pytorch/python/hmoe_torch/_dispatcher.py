@@ -313,13 +313,13 @@ class Dispatcher:
             except ValueError as failure:
                 cause = str(failure)
         if cause and coded and call != "shared":
-            _coded_calls.refuse(self, call, tokens, cause)
+            _coded_calls.refuse(self._native, call, tokens, cause.removeprefix("hmoe: "))
         if cause:
             self._refuse(call, cause)
         if call == "plan":
             made, lent = self._native.plan(*views, tag), []
         elif coded:
-            made, lent = _coded_calls.start(self, call, views, tag)
+            made, lent = self._native.start_coded(call, *views, tag)
         else:
             made, lent = getattr(self._native, f"dispatch_{call}")(*views, tag)
         self._may_have_failed = self.sizing == "fixed" or form.device.type != "cpu"
