@@ -9,6 +9,7 @@ namespace {
 using Aftermath = on_device;
 
 TEST_F(Aftermath, SurvivorsArePoisonedAndThenRebuild) {
+  if (share_a_gpu(3)) GTEST_SKIP() << "needs three GPUs";
   const layer_case layer = small_layer({.algorithm = algorithm::leader,
                                         .topology = topology::from_names({"a", "a", "b", "b", "c"}),
                                         .timeout = short_timeout},

@@ -116,6 +116,7 @@ TEST_F(Gpu, AKernelThatSpinsWhileTheHostIsSuspendedGoesOn) {
 }
 
 TEST_F(Gpu, AThreadRanksExceptionEndsItsPeersKernels) {
+  if (share_a_gpu(2)) GTEST_SKIP() << "needs two GPUs";
   starting_line built(2);
   const auto job = [&](const executor& exec, thread_transport& world) {
     const array<float> mine(exec, 1), all(exec, 2);

@@ -61,6 +61,7 @@ TEST_F(SharedTransport, AFailurePoisonsEveryUserButNotANewTransportAtTheSameAddr
 }
 
 TEST_F(SharedTransport, OneThreadRanksExceptionEndsTheOthersWaitsAndIsRethrown) {
+  if (share_a_gpu(3)) GTEST_SKIP() << "needs three GPUs";
   // A wait for the deadline would show as a timeout.
   for (const bool in_construction : {true, false}) {
     std::atomic<int> told = 0;

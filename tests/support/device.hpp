@@ -31,6 +31,9 @@ inline int gpu_count() {
   return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
 }
 
+/// Then a rank that destroys an object waits, in cudaFreeHost, for the kernels that are waiting for it.
+inline bool share_a_gpu(int ranks) { return gpu_count() < ranks; }
+
 /// cudaFree waits for its whole GPU, where another rank's kernel may be waiting for the caller. So where
 /// ranks share a GPU, memory is freed when the test ends.
 class late_freeing_memory : public std::pmr::memory_resource {
@@ -79,6 +82,7 @@ inline executor make_executor(int rank = 0) {
 using executor = host_executor;
 inline constexpr bool on_gpu = false;
 
+inline bool share_a_gpu(int /*ranks*/) { return false; }
 inline executor make_executor(int /*rank*/ = 0) { return {}; }
 #endif
 
