@@ -35,7 +35,7 @@ inline error no_room_for(std::int64_t bytes) {
 inline allocation allocate(const host_executor& /*exec*/, std::int64_t bytes, memory_kind /*kind*/) {
   // As cudaMalloc aligns, which is also whole cache lines.
   static constexpr std::align_val_t alignment{256};
-  if (bytes == 0) return {nullptr, nullptr};
+  if (bytes <= 0) return {nullptr, nullptr};
   void* const data = bytes > limits::bytes ? nullptr : ::operator new(bytes, alignment, std::nothrow);
   if (data == nullptr) throw no_room_for(bytes);
   return {data, [](void* block) { ::operator delete(block, alignment); }};

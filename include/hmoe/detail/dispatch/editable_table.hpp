@@ -125,6 +125,7 @@ class editable_table {
     int node;
     int rank;
 
+    friend bool operator==(const holder&, const holder&) = default;  // nvcc does not derive it
     friend auto operator<=>(const holder&, const holder&) = default;
   };
   using holder_list = std::vector<holder>;  // in rising order

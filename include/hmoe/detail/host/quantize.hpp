@@ -100,9 +100,15 @@ class row_quantizer {
     std::byte* const scales = &coded_[part.scales_offset()];
     const std::int64_t vectorized = find_maxima(values, count);
     const formats::row_scaling row = row_;  // a local copy cannot alias the bytes that are written
+    std::int64_t scaled = 0;
+#ifdef HMOE_DETAIL_AVX2
+    if (avx2_)
+      scaled =
+          avx2_rows::scale_blocks(Format{}, maxima_.data(), vectorized, row, scales, multipliers_.data());
+#endif
     std::uint32_t largest = 0;
-    for (std::int64_t i = 0; i < vectorized; ++i) {
-      largest = std::max(largest, maxima_[i]);
+    for (std::int64_t i = 0; i < vectorized; ++i) largest = std::max(largest, maxima_[i]);
+    for (std::int64_t i = scaled; i < vectorized; ++i) {
       const auto [stored, multiplier] = Format::scale_block(bits_as<float>(maxima_[i]), row);
       multipliers_[i] = multiplier;
       std::memcpy(scales + i * block_scale_bytes<Format>, &stored, block_scale_bytes<Format>);

@@ -6,12 +6,10 @@
 #include <type_traits>
 
 #include <hmoe/detail/host/row_math_avx2.hpp>
-#include <hmoe/detail/values/formats/codes.hpp>
+#include <hmoe/detail/values/formats/nvfp4.hpp>
 
 #ifdef HMOE_DETAIL_AVX2
 namespace hmoe::detail::avx2_rows {
-
-inline constexpr int half_bits = 16;
 
 HMOE_DETAIL_AVX2 inline __m256i words(std::uint32_t value) {
   return _mm256_set1_epi32(static_cast<int>(value));
@@ -43,21 +41,32 @@ HMOE_DETAIL_AVX2 void block_maxima(const T* values, std::int64_t blocks, std::ui
   }
 }
 
-/// The magnitudes' codes, plus `code_offset`, shifted up to end where a bfloat16's mantissa does.
+/// Adding the power of two whose last place is the code's makes the hardware do the rounding.
+struct rounding {
+  __m256 sum;
+  __m256 rounder;
+};
+
 template <class Code>
-HMOE_DETAIL_AVX2 inline __m256i round_magnitudes(__m256 values) {
+HMOE_DETAIL_AVX2 inline rounding round_magnitudes(__m256 values) {
   using format = narrow_format<Code::mantissa, Code::bias>;
   const __m256i magnitude =
       _mm256_min_epu32(_mm256_and_si256(_mm256_castps_si256(values), words(float_magnitude_mask)),
                        _mm256_castps_si256(_mm256_set1_ps(Code::largest)));
-  // Adding the power of two whose last place is the code's makes the hardware do the rounding. The sum has
-  // the exponent in its upper half, and the steps within that binade in its lower half.
   const __m256i binade =
       _mm256_max_epu32(_mm256_and_si256(magnitude, words(float_infinity_bits)), words(format::least_normal));
-  const __m256i rounder = _mm256_add_epi32(binade, words(format::dropped_bits << float_mantissa_bits));
-  const __m256 sum = _mm256_add_ps(_mm256_castsi256_ps(magnitude), _mm256_castsi256_ps(rounder));
-  return _mm256_madd_epi16(_mm256_castps_si256(sum),
-                           words(1U << half_bits | 1U << (format::dropped_bits - half_bits)));
+  const __m256 rounder =
+      _mm256_castsi256_ps(_mm256_add_epi32(binade, words(format::dropped_bits << float_mantissa_bits)));
+  return {_mm256_add_ps(_mm256_castsi256_ps(magnitude), rounder), rounder};
+}
+
+/// A rounded sum has an exponent in its upper half, and the steps within that binade in its lower half.
+/// Together they are the code plus a constant, shifted up to end where a bfloat16's mantissa does.
+template <class Code>
+HMOE_DETAIL_AVX2 inline __m256i shifted_codes(__m256 values) {
+  constexpr int shift = narrow_format<Code::mantissa, Code::bias>::dropped_bits - half_bits;
+  return _mm256_madd_epi16(_mm256_castps_si256(round_magnitudes<Code>(values).sum),
+                           words(1U << half_bits | 1U << shift));
 }
 
 /// Sixteen codes of 16 bits, packed within each half of the vector.
@@ -69,13 +78,47 @@ HMOE_DETAIL_AVX2 inline __m256i encode(__m256 first, __m256 second) {
   } else {
     using format = narrow_format<Code::mantissa, Code::bias>;
     constexpr int code_offset = format::subnormal_rounder >> format::dropped_bits;
-    const __m256i shifted = _mm256_packs_epi32(round_magnitudes<Code>(first), round_magnitudes<Code>(second));
+    const __m256i shifted = _mm256_packs_epi32(shifted_codes<Code>(first), shifted_codes<Code>(second));
     const __m256i codes = _mm256_sub_epi16(_mm256_srli_epi16(shifted, format::dropped_bits - half_bits),
                                            _mm256_set1_epi16(code_offset));
     const __m256i signs = _mm256_srli_epi16(
         _mm256_packs_epi32(_mm256_castps_si256(first), _mm256_castps_si256(second)), half_bits - 1);
     return _mm256_or_si256(codes, _mm256_slli_epi16(signs, Code::bits - 1));
   }
+}
+
+/// A format may scale its leading blocks here, and gives how many it has done.
+template <class Format>
+std::int64_t scale_blocks(Format /*which*/, const std::uint32_t* /*maxima*/, std::int64_t /*blocks*/,
+                          const formats::row_scaling& /*row*/, std::byte* /*scales*/,
+                          float* /*multipliers*/) {
+  return 0;
+}
+
+HMOE_DETAIL_AVX2 inline void store_bytes(std::byte* to, __m256i packed) {
+  const __m128i bytes = _mm_packus_epi16(_mm256_castsi256_si128(packed), _mm256_extracti128_si256(packed, 1));
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm_shuffle_epi32(bytes, _MM_SHUFFLE(3, 1, 2, 0)));
+}
+
+/// With blocks this short, the scales would take as long as the codes.
+HMOE_DETAIL_AVX2 inline std::int64_t scale_blocks(formats::nvfp4 /*which*/, const std::uint32_t* maxima,
+                                                  std::int64_t blocks, const formats::row_scaling& row,
+                                                  std::byte* scales, float* multipliers) {
+  std::int64_t done = 0;
+  for (; done + 2 * floats <= blocks; done += 2 * floats) {
+    __m256 wanted[2];
+    for (std::int64_t half = 0; half < 2; ++half) {
+      const auto* const bits = reinterpret_cast<const __m256i*>(maxima + done + half * floats);
+      wanted[half] =
+          _mm256_mul_ps(_mm256_castsi256_ps(_mm256_loadu_si256(bits)), _mm256_set1_ps(row.multiplier));
+      const rounding b = round_magnitudes<formats::e4m3>(wanted[half]);
+      const __m256 step = _mm256_mul_ps(_mm256_sub_ps(b.sum, b.rounder), _mm256_set1_ps(row.inverse));
+      store(multipliers + done + half * floats,
+            _mm256_min_ps(_mm256_div_ps(_mm256_set1_ps(1), step), _mm256_set1_ps(formats::largest_float)));
+    }
+    store_bytes(scales + done, encode<formats::e4m3>(wanted[0], wanted[1]));
+  }
+  return done;
 }
 
 /// Meanwhile it fetches as many values from `coming`, whose wait would otherwise take as long again.
@@ -86,17 +129,17 @@ HMOE_DETAIL_AVX2 void encode_blocks(const T* values, const T* coming, std::int64
   for (std::int64_t i = 0; i < blocks * Block; i += at_once, codes += at_once * Code::bits / 8) {
     __builtin_prefetch(coming + i, 0, 2);
     const __m256 multiplier = _mm256_set1_ps(multipliers[static_cast<std::uint64_t>(i) / Block]);
-    const __m256i mixed = encode<Code>(_mm256_mul_ps(load(values + i), multiplier),
-                                       _mm256_mul_ps(load(values + i + floats), multiplier));
-    const __m128i bytes =
-        _mm_shuffle_epi32(_mm_packus_epi16(_mm256_castsi256_si128(mixed), _mm256_extracti128_si256(mixed, 1)),
-                          _MM_SHUFFLE(3, 1, 2, 0));
-    if constexpr (Code::bits == 8) {
-      _mm_storeu_si128(reinterpret_cast<__m128i*>(codes), bytes);
-    } else {
-      const __m128i pairs = _mm_maddubs_epi16(bytes, _mm_set1_epi16(1 | 1 << (8 + Code::bits)));
+    const auto [even, odd] = load_alternate(values + i);
+    const __m256i packed = encode<Code>(_mm256_mul_ps(even, multiplier), _mm256_mul_ps(odd, multiplier));
+    // Each half of the vector has four even values' codes, and then four odd ones'.
+    const __m128i low = _mm256_castsi256_si128(packed);
+    const __m128i high = _mm256_extracti128_si256(packed, 1);
+    const __m128i pairs = _mm_or_si128(_mm_unpacklo_epi64(low, high),
+                                       _mm_slli_epi16(_mm_unpackhi_epi64(low, high), Code::bits));
+    if constexpr (Code::bits == 8)
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(codes), pairs);
+    else
       _mm_storel_epi64(reinterpret_cast<__m128i*>(codes), _mm_packus_epi16(pairs, pairs));
-    }
   }
 }
 

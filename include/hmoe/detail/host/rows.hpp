@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <cstring>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include <hmoe/core/limits.hpp>
@@ -39,10 +40,12 @@ class row_math {
     return finish_dot({}, a, b, 0, width);
   }
 
-  void copy(std::byte* to, const std::byte* from, std::int64_t bytes,
-            [[maybe_unused]] bool past_cache) const {
+  /// `coming` is the next source, if it may not be in the cache.
+  void copy(std::byte* to, const std::byte* from, std::int64_t bytes, [[maybe_unused]] bool past_cache,
+            [[maybe_unused]] const std::byte* coming = nullptr) const {
 #ifdef HMOE_DETAIL_AVX2
-    if (avx2_ && past_cache) return avx2_rows::stream_copy(to, from, bytes);
+    if (avx2_ && past_cache)
+      return avx2_rows::stream_copy(to, from, bytes, coming == nullptr ? from : coming);
 #endif
     std::memcpy(to, from, bytes);
   }
@@ -80,10 +83,11 @@ inline void scatter_rows(host_backend& backend, const scatter_job& job) {
   parallel_runs(backend, job.where.live_items(), grain_for(bytes * job.where.per_item),
                 [&](std::int64_t first, std::int64_t last) {
                   for (std::int64_t item = first; item < last; ++item) {
+                    const std::byte* coming = job.source_of(std::min(item + 1, last - 1));
                     for (const address at : addresses_of(job.where, item)) {
                       if (at.has_row())
                         math.copy(job.places.row(at) + job.column_offset, job.source_of(item), bytes,
-                                  stream && at.in_inbox());
+                                  stream && at.in_inbox(), std::exchange(coming, nullptr));
                       if (at.in_inbox()) *job.places.value(at) = at.weight;
                     }
                   }
