@@ -15,7 +15,7 @@ from ._counters import Counters, add_up
 from ._decoding import Inbox, TokenInbox, keep
 from ._dispatch import Plan, dispatch, dispatch_to_inbox
 from ._exchange import Exchange
-from ._groups import gather_objects, resolve
+from ._groups import gather_integers, gather_objects, resolve
 from ._peers import peers_of
 from ._place import Place, hidden_from_modes, require_matrix
 from ._placement import Placement
@@ -92,7 +92,7 @@ class Dispatcher:
         self._earlier_counters: list[dict[str, Any]] = []  # of compiled dispatchers that are gone
         self._use(_Form(self.dtype, Place(self.device).device, self.top_k, self.hidden))
         self._local_experts: list[int] = self._native.local_experts()
-        self._path = _agreed_path(self._group, self.path, self.max_tokens)
+        self._path = _agreed_path(self._group, self.path, self.max_tokens, self.exchange.timeout)
         live_dispatchers[self] = None
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Dispatcher":
@@ -314,12 +314,13 @@ class Dispatcher:
         self.dtype, self.device, self.top_k, self.hidden = form
 
 
-def _agreed_path(group: dist.ProcessGroup | None, path: str, max_tokens: int | None) -> str:
+def _agreed_path(group: dist.ProcessGroup | None, path: str, max_tokens: int | None, timeout: float) -> str:
     """Collective. It stays "automatic" if the layers' mode is to decide."""
-    paths = gather_objects(group, path)
+    given = gather_integers(group, PATHS.index(path) if path in PATHS else len(PATHS), timeout)
+    if path not in PATHS:
+        raise ValueError(f"hmoe: path is {path!r}; it must be one of {', '.join(PATHS)}.")
+    paths = [(*PATHS, "an unknown one")[index] for index in given]
     for rank, theirs in enumerate(paths):
-        if theirs not in PATHS:
-            raise ValueError(f"hmoe: path is {theirs!r}; it must be one of {', '.join(PATHS)}.")
         if theirs != paths[0]:
             raise ValueError(f"hmoe: ranks disagree on path: {paths[0]} on rank 0, {theirs} on rank {rank}.")
     few = max_tokens is not None and max_tokens <= FEW_TOKENS

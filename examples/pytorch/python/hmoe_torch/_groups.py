@@ -56,6 +56,21 @@ def gather_objects(group: dist.ProcessGroup | None, mine: T) -> list[T]:
     return everyone
 
 
+def gather_integers(group: dist.ProcessGroup | None, mine: int, timeout: float) -> list[int]:
+    """As `gather_objects`, but with a deadline in seconds."""
+    if group is None:
+        return [mine]
+    everyone = torch.zeros(group.size(), dtype=torch.int64, device="cpu")
+    everyone[group.rank()] = mine
+    try:
+        dist.all_reduce(everyone, group=with_gloo(group), async_op=True).wait(timedelta(seconds=timeout))
+    except RuntimeError as failure:
+        raise TimeoutError(
+            f"hmoe: rank {group.rank()} waited up to {timeout:g} s for the others' options: {failure}"
+        ) from failure
+    return everyone.tolist()
+
+
 def await_all_ranks(gloo: dist.ProcessGroup, timeout: float) -> None:
     try:
         dist.all_reduce(torch.zeros(1, device="cpu"), group=gloo, async_op=True).wait(
