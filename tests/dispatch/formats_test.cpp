@@ -265,7 +265,7 @@ TEST_F(Formats, ACombineQuantisesEachOtherNodesSumOnce) {
         moe.synchronize();
         // The first node's sum is twice the token, and the second's is the token.
         const auto sum_of = [&](int node) {
-          const auto exact = tabulate<float>(
+          auto exact = tabulate<float>(
               tokens, width, [&](int t, int c) { return static_cast<float>(2 - node) * value(t, c); });
           if (way != path::shared && node == world.rank() / 2) return exact;
           defined_rows coded{format};
