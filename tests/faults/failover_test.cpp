@@ -209,6 +209,7 @@ TEST_F(Failover, SurvivorsRepeatTheStepWhereverANodeIsLost) { play_losses(losses
 
 TEST_F(Failover, MemoryComesBack) {
   if (sanitized) GTEST_SKIP() << "a sanitizer has its own heap";
+  if (share_a_gpu(most_ranks)) GTEST_SKIP() << "with few GPUs, memory is freed only when a test ends";
   expect_memory_back(on_gpu ? 6 : 50, false);
 }
 

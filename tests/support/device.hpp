@@ -22,6 +22,9 @@
 
 namespace hmoe::test {
 
+/// The most ranks that a test starts.
+inline constexpr int most_ranks = 8;
+
 #if HMOE_TEST_CUDA
 using executor = cuda_executor;
 inline constexpr bool on_gpu = true;
@@ -60,9 +63,6 @@ class late_freeing_memory : public std::pmr::memory_resource {
   std::mutex mutex_;
   std::vector<void*> blocks_;
 };
-
-/// The most ranks that a test starts.
-inline constexpr int most_ranks = 8;
 
 /// Makes the rank's GPU current, and gives an executor on a stream of its own.
 inline executor make_executor(int rank = 0) {
