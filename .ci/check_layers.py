@@ -10,14 +10,15 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 COMM = {"values", "core", "comm"}
-ENGINES = COMM | {"all_to_all", "dispatch", "routing"}
+ENGINES = COMM | {"all_to_all", "placement", "dispatch", "routing"}
 # What each layer under detail/ may include. "values" also stands for the public value types.
 ALLOWED = {
     "values": {"values"},
     "core": {"values", "core"},
     "comm": COMM,
     "all_to_all": COMM | {"all_to_all"},
-    "dispatch": COMM | {"all_to_all", "dispatch"},
+    "placement": COMM | {"placement"},
+    "dispatch": COMM | {"all_to_all", "placement", "dispatch"},
     "routing": {"values", "core", "routing"},
     "host": ENGINES | {"host"},
     "kernels": ENGINES | {"kernels"},

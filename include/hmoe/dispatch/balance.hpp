@@ -54,5 +54,5 @@ HMOE_DETAIL_INLINE placement shadowed_placement(std::span<const double> expert_l
 }  // namespace hmoe
 
 #ifndef HMOE_COMPILED
-#include <hmoe/detail/dispatch/balance_impl.hpp>
+#include <hmoe/detail/placement/balance_impl.hpp>
 #endif

@@ -1,5 +1,5 @@
 // The balancer, the queries and the work signal, which need no executor, for hmoe::compiled.
 #include <hmoe/detail/all_to_all/queries_impl.hpp>
 #include <hmoe/detail/comm/idle_wait_impl.hpp>
-#include <hmoe/detail/dispatch/balance_impl.hpp>
 #include <hmoe/detail/dispatch/queries_impl.hpp>
+#include <hmoe/detail/placement/balance_impl.hpp>

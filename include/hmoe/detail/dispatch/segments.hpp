@@ -5,7 +5,7 @@
 
 #include <hmoe/detail/core/rows.hpp>
 #include <hmoe/detail/dispatch/choices.hpp>
-#include <hmoe/detail/dispatch/slot_map.hpp>
+#include <hmoe/detail/placement/slot_map.hpp>
 
 namespace hmoe::detail {
 

@@ -14,9 +14,9 @@
 
 #include <hmoe/detail/core/check.hpp>
 #include <hmoe/detail/dispatch/address_ranges.hpp>
-#include <hmoe/detail/dispatch/expert_mover.hpp>
 #include <hmoe/detail/dispatch/planner.hpp>
 #include <hmoe/detail/dispatch/transfer_runner.hpp>
+#include <hmoe/detail/placement/expert_mover.hpp>
 #include <hmoe/dispatch/plan.hpp>
 
 namespace hmoe::detail {

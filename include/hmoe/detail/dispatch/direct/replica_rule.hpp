@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include <hmoe/detail/dispatch/direct/packets.hpp>
-#include <hmoe/detail/dispatch/slot_map.hpp>
+#include <hmoe/detail/placement/slot_map.hpp>
 
 namespace hmoe::detail {
 

@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include <hmoe/detail/dispatch/balancer.hpp>
+#include <hmoe/detail/placement/balancer.hpp>
 
 namespace hmoe::detail {
 

@@ -12,10 +12,10 @@
 #include <vector>
 
 #include <hmoe/core/topology.hpp>
-#include <hmoe/detail/dispatch/full_search.hpp>
-#include <hmoe/detail/dispatch/loads.hpp>
-#include <hmoe/detail/dispatch/replica_search.hpp>
-#include <hmoe/detail/dispatch/slot_search.hpp>
+#include <hmoe/detail/placement/full_search.hpp>
+#include <hmoe/detail/placement/loads.hpp>
+#include <hmoe/detail/placement/replica_search.hpp>
+#include <hmoe/detail/placement/slot_search.hpp>
 #include <hmoe/dispatch/balance_options.hpp>
 
 namespace hmoe::detail {

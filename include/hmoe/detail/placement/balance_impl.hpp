@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
-#include <hmoe/detail/dispatch/rebalancer.hpp>
-#include <hmoe/detail/dispatch/shadows.hpp>
+#include <hmoe/detail/placement/rebalancer.hpp>
+#include <hmoe/detail/placement/shadows.hpp>
 #include <hmoe/detail/values/definitions.hpp>
 
 namespace hmoe {

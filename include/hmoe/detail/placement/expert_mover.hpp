@@ -12,7 +12,7 @@
 #include <hmoe/detail/comm/rank_context.hpp>
 #include <hmoe/detail/core/rows.hpp>
 #include <hmoe/detail/core/steps.hpp>
-#include <hmoe/detail/dispatch/slot_map.hpp>
+#include <hmoe/detail/placement/slot_map.hpp>
 
 namespace hmoe::detail {
 

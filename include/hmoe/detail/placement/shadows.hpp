@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include <hmoe/detail/dispatch/loads.hpp>
+#include <hmoe/detail/placement/loads.hpp>
 #include <hmoe/dispatch/balance_options.hpp>
 
 namespace hmoe::detail {

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include <hmoe/detail/dispatch/editable_table.hpp>
+#include <hmoe/detail/placement/editable_table.hpp>
 
 namespace hmoe::detail {
 

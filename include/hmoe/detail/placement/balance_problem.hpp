@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include <hmoe/detail/dispatch/packing.hpp>
+#include <hmoe/detail/placement/packing.hpp>
 #include <hmoe/dispatch/placement.hpp>
 
 namespace hmoe::detail {

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include <hmoe/detail/dispatch/balance_problem.hpp>
+#include <hmoe/detail/placement/balance_problem.hpp>
 
 namespace hmoe::detail {
 
