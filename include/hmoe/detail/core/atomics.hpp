@@ -15,7 +15,6 @@ namespace hmoe::detail {
 
 HMOE_HOST_DEVICE inline void store_release(std::uint64_t* target, std::uint64_t value) {
 #ifdef __CUDA_ARCH__
-  __threadfence_system();
   cuda::atomic_ref<std::uint64_t, cuda::thread_scope_system>(*target).store(value,
                                                                             cuda::memory_order_release);
 #else

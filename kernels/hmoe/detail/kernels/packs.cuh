@@ -26,7 +26,10 @@ struct alignas(widest_load) pack {
   /// Elements at or past `width` read as 0.
   __device__ void load(const T* row, int first, int width) {
     if constexpr (Aligned) {
-      if (first < width) *this = bits_as<pack>(*reinterpret_cast<const uint4*>(row + first));
+      if (first >= width) return;
+      // Copying straight from the row would lose its alignment, and load a byte at a time.
+      const uint4 loaded = *reinterpret_cast<const uint4*>(row + first);
+      *this = {{loaded.x, loaded.y, loaded.z, loaded.w}};
     } else {
 #pragma unroll
       for (int i = 0; i < size; ++i) {
