@@ -43,7 +43,14 @@ struct token_batch {
         dx(where, dy.view().size),
         dweights(where, asked.backward ? asked.tokens * asked.top_k : 0) {}
 
-  routing chosen() const { return {ids.matrix(settings.top_k), weights.matrix(settings.top_k)}; }
+  /// The rows of this rank's tokens.
+  template <class U>
+  matrix_view<U> live(matrix_view<U> all) const {
+    return all.slice(0, settings.tokens_of(context.rank()));
+  }
+  routing chosen() const {
+    return {live(ids.matrix(settings.top_k)), live(weights.matrix(settings.top_k)), nullptr, settings.step_bound ? settings.tokens : 0};
+  }
   matrix_view<T> rows(const buffer<T>& of) const { return of.matrix(settings.hidden); }
 
   /// Of a token on its way out.
@@ -56,7 +63,7 @@ struct token_batch {
     return {.experts = settings.experts,
             .top_k = settings.top_k,
             .hidden = settings.hidden,
-            .max_tokens = settings.tokens,
+            .max_tokens = settings.max_tokens,
             .summation = settings.combine == "by-choice" ? summation::by_choice : summation::by_node,
             .sizing = settings.fixed ? sizing::fixed : sizing::exact,
             // `combine` copies the experts' own rows into an inbox.

@@ -82,15 +82,15 @@ class library_exchange final : public token_exchange<T> {
       if (path_ == dispatch_path::planned) plan_ = moe_.plan(batch_.chosen());
     }
     if (quantizes())
-      send_quantized(batch_.chosen(), quantize(batch_.rows(batch_.x), format_));
+      send_quantized(batch_.chosen(), quantize(batch_.live(batch_.rows(batch_.x)), format_));
     else
-      send(batch_.chosen(), batch_.rows(batch_.x));
+      send(batch_.chosen(), batch_.live(batch_.rows(batch_.x)));
   }
   void combine() override {
     if (path_ == dispatch_path::tokens)
-      moe_.combine_tokens(plan_, this->outputs(), batch_.rows(batch_.y), {}, combine_format_);
+      moe_.combine_tokens(plan_, this->outputs(), batch_.live(batch_.rows(batch_.y)), {}, combine_format_);
     else
-      moe_.combine(plan_, this->outputs(), batch_.rows(batch_.y), {}, combine_format_);
+      moe_.combine(plan_, this->outputs(), batch_.live(batch_.rows(batch_.y)), {}, combine_format_);
   }
   void synchronize() override { moe_.synchronize(); }
 

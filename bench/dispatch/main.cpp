@@ -39,6 +39,11 @@ void add_flags(tool& command, layer_settings& settings, std::string& model) {
   flags.add_option("--tokens", settings.tokens, "Per rank")
       ->check(up_to(limits::rows, 0))
       ->capture_default_str();
+  CLI::Option* const first_rank =
+      flags.add_option("--first-rank-tokens", settings.first_rank_tokens, "Rank 0's, if it has fewer")->check(up_to(limits::rows, 0));
+  CLI::Option* const max_tokens =
+      flags.add_option("--max-tokens", settings.max_tokens, "The dispatcher's bound, if it is above --tokens")->check(up_to(limits::rows));
+  flags.add_flag("--step-bound", settings.step_bound, "Give each step --tokens as a bound of its own")->needs(max_tokens);
   const std::map<std::string, std::string> types{{"bfloat16", "bf16"}, {"fp16", "f16"}, {"float16", "f16"},
                                                  {"half", "f16"},      {"fp32", "f32"}, {"float32", "f32"},
                                                  {"float", "f32"}};
@@ -78,7 +83,7 @@ void add_flags(tool& command, layer_settings& settings, std::string& model) {
                                    .add_option("--expert-width", settings.expert_width,
                                                "Also time a layer of real experts of this inner width")
                                    ->check(up_to(limits::width))
-                                   ->excludes("--fixed", "--graph");
+                                   ->excludes("--fixed", "--graph")->excludes(first_rank, max_tokens);
   flags.add_option("--parts", settings.parts, "Pipeline the layer in this many parts")
       ->check(CLI::Range(1, most_parts))
       ->needs(experts);
@@ -127,6 +132,7 @@ void check_mpi_rival(const std::string& name, const layer_settings& settings, co
   if (job.transport != "mpi" || job.on_gpu())
     refuse("--algorithm ", name, " is plain MPI on the host; it needs --transport mpi and --device host.");
   if (settings.quantizes()) refuse("--algorithm ", name, " does not quantise; use --dtype bf16, f16 or f32.");
+  if (settings.first_rank_tokens != settings.tokens) refuse("--algorithm ", name, " cannot have --first-rank-tokens.");
   if (settings.backward) refuse("--algorithm ", name, " has no backward pass; compare with baseline.");
 }
 
@@ -145,6 +151,12 @@ void complete(layer_settings& settings, const std::string& model, const job_sett
     refuse("--top-k is ", settings.top_k, ", but there are only ", settings.experts, " experts.");
   if (const std::int64_t most = limits::rows / settings.top_k; settings.tokens > most)
     refuse("--tokens is ", settings.tokens, "; it must be from 0 to ", most, ".");
+  if (settings.max_tokens == 0) settings.max_tokens = settings.tokens;
+  if (settings.max_tokens < settings.tokens) refuse("--max-tokens is ", settings.max_tokens, ", less than --tokens.");
+  if (settings.first_rank_tokens > settings.tokens) refuse("--first-rank-tokens is ", settings.first_rank_tokens, ", more than --tokens.");
+  if (settings.first_rank_tokens < 0) settings.first_rank_tokens = settings.tokens;
+  if (settings.first_rank_tokens != settings.tokens && settings.path() == dispatch_path::shared)
+    refuse("--path shared gives all ranks the same tokens, so it cannot have --first-rank-tokens.");
   if (!(settings.skew >= 0)) refuse("--skew is ", settings.skew, "; it must be a number from 0 up.");
   if (settings.graph && !job.on_gpu()) refuse("--graph needs --device cuda.");
   if (settings.quantizes() && settings.expert_width > 0)
@@ -228,6 +240,9 @@ json to_json(const layer_settings& settings) {
           {"top_k", settings.top_k},
           {"hidden", settings.hidden},
           {"tokens", settings.tokens},
+          {"first_rank_tokens", settings.first_rank_tokens},
+          {"max_tokens", settings.max_tokens},
+          {"step_bound", settings.step_bound},
           {"dtype", settings.dtype},
           {"combine_dtype", settings.combine_dtype},
           {"combine", settings.combine},
@@ -269,7 +284,8 @@ json to_json(const rank_context& context, const layer_settings& settings, const 
                   {"memory_bytes",
                    {{"inboxes", result.memory.inboxes},
                     {"workspace", result.memory.workspace},
-                    {"per_plan", result.memory.per_plan}}}});
+                    {"per_plan", result.memory.per_plan},
+                    {"this_step", result.sent.memory.total()}}}});
   }
   if (settings.expert_width > 0)
     entry.update({{"layer_us", result.layer_us},

@@ -23,6 +23,9 @@ struct layer_settings {
   std::int64_t top_k = 0;
   std::int64_t hidden = 0;
   std::int64_t tokens = 128;
+  std::int64_t max_tokens = 0;          // 0: `tokens`
+  std::int64_t first_rank_tokens = -1;  // likewise
+  bool step_bound = false;
   std::string dtype = "bf16";
   std::string combine_dtype;  // empty if the sums return in the rows' type
   std::string combine = "by-node";
@@ -46,6 +49,7 @@ struct layer_settings {
   double flops_per_second = 0;  // 0: measured
   double bytes_per_second = 0;
 
+  std::int64_t tokens_of(int rank) const { return rank == 0 ? first_rank_tokens : tokens; }
   row_format format() const { return format_named(dtype); }
   row_format combine_format() const { return format_named(combine_dtype); }
   bool quantizes() const { return format() != row_format::none; }

@@ -132,7 +132,7 @@ std::vector<matrix_view<const std::int32_t>> workload::ids_by_rank() const {
   const matrix_view<const std::int32_t> all{ids_.data(), nodes_.ranks() * settings_.tokens, settings_.top_k};
   std::vector<matrix_view<const std::int32_t>> views(nodes_.ranks());
   for (int rank = 0; rank < nodes_.ranks(); ++rank)
-    views[rank] = all.slice(rank * settings_.tokens, settings_.tokens);
+    views[rank] = all.slice(rank * settings_.tokens, settings_.tokens_of(rank));
   return views;
 }
 
@@ -215,7 +215,7 @@ float workload::mark(std::int32_t expert, std::int64_t column) {
 std::int64_t workload::wrong_marked_tokens(const std::vector<float>& output) const {
   std::int64_t wrong = 0;
   std::vector<float> factors(settings_.hidden);
-  for (std::int64_t token = 0; token < settings_.tokens; ++token) {
+  for (std::int64_t token = 0; token < settings_.tokens_of(rank_); ++token) {
     std::ranges::fill(factors, 0);
     for (std::int64_t choice = 0; choice < settings_.top_k; ++choice) {
       const float factor = weight(token, choice);

@@ -47,7 +47,6 @@ struct loaded_layer : single_rank_layer<Executor> {
   std::vector<bfloat16> values;  ///< From 1 to 2, so that a relative error means something.
   buffer<bfloat16> tokens;
   inbox<bfloat16> plain;
-  inbox<float8_e4m3> quantized;
   coded_inbox coded;
 };
 
@@ -66,35 +65,6 @@ paired_benchmark dispatch_benchmark(const Device& device, const std::shared_ptr<
     });
   };
   return {.work = device.time(work), .reference = {}, .is_right = is_right, .bytes = layer->bytes()};
-}
-
-template <class Device, class Layer>
-paired_benchmark fp8_benchmark(const Device& device, const std::shared_ptr<Layer>& layer) {
-  const auto work = [=] {
-    layer->quantized = {};
-    layer->quantized = layer->moe.dispatch_fp8(layer->made, layer->tokens.matrix(layer->hidden));
-  };
-  const auto is_right = [=] {
-    constexpr float tolerance = 0x1.01p-4F;  // half a step of E4M3's three mantissa bits, and a little
-    const matrix_view<float8_e4m3> rows = layer->quantized.rows();
-    const matrix_view<float> runs = layer->quantized.scales();
-    const auto codes = download(device.exec, vector_view{rows.data, rows.rows * rows.stride});
-    const auto scales =
-        download(device.exec, vector_view{runs.data, (runs.rows - 1) * runs.stride + runs.columns});
-    return layer->every_row([&](std::int64_t token, std::int64_t row) {
-      for (std::int64_t column = 0; column < layer->hidden; ++column) {
-        const float got = static_cast<float>(codes[row * rows.stride + column]) *
-                          scales[row * runs.stride + column / fp8_group];
-        if (!(std::abs(got / layer->value(token, column) - 1) <= tolerance)) return false;
-      }
-      return true;
-    });
-  };
-  const std::int64_t row_bytes = layer->hidden + fp8_scales(layer->hidden) * std::int64_t{sizeof(float)};
-  return {.work = device.time(work),
-          .reference = {},
-          .is_right = is_right,
-          .bytes = layer->bytes_with(row_bytes)};
 }
 
 /// The experts return their input, so a token comes back times the sum of its weights.
@@ -197,7 +167,9 @@ void add_row_benchmarks(const suite_settings& settings, const Device& device, st
     }
   };
   add("dispatch", dispatch_benchmark);
-  add("dispatch_fp8", fp8_benchmark);
+  add("dispatch_fp8", [](const Device& on, const std::shared_ptr<layer_type>& layer) {
+    return format_benchmark(on, layer, row_format::fp8);
+  });
   add("combine", combine_benchmark);
   const gate_shape shape{settings.tokens(tokens), deepseek_shape.experts, deepseek_shape.top_k};
   for (const row_format format : quantized_formats) {

@@ -1,7 +1,7 @@
 // A layer whose buffers have room for a few rows at first, and steps of any size through it.
 #pragma once
 
-#include <hmoe/detail/dispatch/growth.hpp>
+#include <hmoe/detail/dispatch/memory/growth.hpp>
 
 #include "support/small_layer.hpp"
 

@@ -23,6 +23,9 @@ struct basic_routing {
   /// Optional: how many leading tokens are real, read when the work runs, so that a CUDA graph can be
   /// replayed with another count. The other tokens are padding.
   const std::int32_t* live_tokens = nullptr;
+  /// Optional, and the same on every rank: the most tokens that any has in this step, if that is below the
+  /// dispatcher's `max_tokens`. With fixed sizes, the step's messages and inbox are then padded only to this.
+  std::int64_t max_tokens = 0;
 };
 
 /// The form that gates write.

@@ -10,7 +10,7 @@ namespace hmoe {
 /// How a row is quantised. A value is its code times the scale of its block.
 enum class row_format : std::uint8_t {
   none,      ///< Not by hmoe: rows keep their type, or are codes of your own.
-  fp8,       ///< E4M3, and a float32 scale for each 128 values, as in `dispatch_fp8`.
+  fp8,       ///< E4M3, and a float32 scale for each 128 values.
   fp8_pow2,  ///< E4M3, and an E8M0 scale for each 128 values.
   mxfp8,     ///< E4M3, and an E8M0 scale for each 32 values.
   mxfp4,     ///< E2M1, and an E8M0 scale for each 32 values.

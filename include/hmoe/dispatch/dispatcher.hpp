@@ -13,7 +13,7 @@
 #include <hmoe/core/executor.hpp>
 #include <hmoe/core/routing.hpp>
 #include <hmoe/core/transport.hpp>
-#include <hmoe/detail/dispatch/engine.hpp>
+#include <hmoe/dispatch/call_options.hpp>
 #include <hmoe/dispatch/inbox.hpp>
 #include <hmoe/dispatch/options.hpp>
 #include <hmoe/dispatch/pending.hpp>
@@ -27,6 +27,10 @@ namespace hmoe {
 template <class T>
 using input_rows = std::type_identity_t<matrix_view<const T>>;
 
+/// A matrix that a call writes, in the type of one that it reads.
+template <class T>
+using output_rows = matrix_view<std::remove_const_t<T>>;
+
 /// Plans, dispatches and combines tokens of type `T`, forward and backward.
 ///
 /// Unless marked local, a call is collective: all ranks make the same calls in the same order, each from one
@@ -38,6 +42,11 @@ class dispatcher {
   using engine_type = detail::dispatch_engine<typename Executor::backend_type>;
   using operation = detail::row_operation;
   using path = dispatch_path;
+  using plain_tokens = matrix_view<const T>;
+  template <class Tokens>
+  using row_of = detail::arriving<Tokens, T>;
+  template <class Tokens>
+  using extras = dispatch_extras<row_of<Tokens>>;
 
  public:
   /// Blocking. The transport must outlive every call on the dispatcher.
@@ -60,61 +69,98 @@ class dispatcher {
   /// Local. Waits, with the deadline, for its work on a GPU. Plans, inboxes and split calls may outlive it.
   ~dispatcher() = default;
 
-  /// @name Forward
+  /// @name Dispatch
+  /// `tokens` are `[tokens, hidden]`; or `quantize(tokens, format)`, which is done on the way out; or `coded_rows`,
+  /// which travel as they are. The last two give an inbox of bytes, whose `coded()` has the parts, and refuse
+  /// `weighting::input`. Each dispatch needs a free inbox.
   /// @{
 
-  /// Agrees on where each choice goes. With exact sizes it blocks for one small read-back, and bad input or
-  /// an overflow on any rank throws on all, leaving the object usable. With fixed sizes, bad ids and
-  /// overflows go to `status()`; on a GPU, so do a peer's bad arguments and unequal tags.
-  /// `tag` tells apart the layers that share a dispatcher: ranks that give different tags fail together.
+  /// Sends each token to its experts, and gives the rows that arrive here, with the plan that brings them back.
+  ///
+  /// A small step takes one trip. With exact sizes the ranks first count a large one, and the call blocks for one
+  /// small read-back. Bad input or unequal tags on any rank throw on all, and leave the object usable. So does an
+  /// overflow, here or in the next call that brings rows back. With fixed sizes, bad ids and overflows go to
+  /// `status()`; on a GPU, so do a peer's bad arguments and unequal tags. The first call may allocate, so it cannot be
+  /// captured in a graph.
+  template <detail::expert_id Id, detail::tokens_of<T> Tokens = plain_tokens>
+  inbox<row_of<Tokens>> dispatch(const basic_routing<Id>& chosen, const Tokens& tokens, const extras<Tokens>& also = {}) {
+    return send<path::direct>(chosen, tokens, also, false).template arrivals<row_of<Tokens>>();
+  }
+
+  /// Gives a row for each token, with its choices beside it, and otherwise works as `dispatch`. The experts apply the
+  /// weights and sum each row's choices, so it refuses `weighting::input` and `summation::by_choice`.
+  template <detail::expert_id Id, detail::tokens_of<T> Tokens = plain_tokens>
+  token_inbox<row_of<Tokens>> dispatch_tokens(const basic_routing<Id>& chosen, const Tokens& tokens, const extras<Tokens>& also = {}) {
+    return token_inbox(send<path::tokens>(chosen, tokens, also, false).template arrivals<row_of<Tokens>>());
+  }
+
+  /// For ranks that all hold the same tokens and routing: each takes the rows of its own experts, and nothing is
+  /// sent. `combine` then gives every rank the whole output, with the same bits.
+  ///
+  /// That `combine` fails on all ranks after bad ids or an overflow, and if their tags, routings, numbers of tokens or
+  /// samples of each token differ. A rank with a bad argument takes part in it from here, and then throws.
+  template <detail::expert_id Id, detail::tokens_of<T> Tokens = plain_tokens>
+  inbox<row_of<Tokens>> dispatch_shared(const basic_routing<Id>& chosen, const Tokens& tokens, const extras<Tokens>& also = {}) {
+    return send<path::shared>(chosen, tokens, also, false).template arrivals<row_of<Tokens>>();
+  }
+
+  /// Counts the step and agrees on where each choice goes, before any row moves. It fails as `dispatch` does, but an
+  /// overflow always comes here. On the host, the ranks of a node then write and read each other's inboxes directly,
+  /// which is fastest if the experts write over theirs.
   template <detail::expert_id Id>
   hmoe::plan plan(const basic_routing<Id>& chosen, std::uint32_t tag = 0) {
-    return engine()->plan({chosen.ids, chosen.weights, chosen.live_tokens, tag});
+    return engine()->plan(detail::plan_call_of(chosen, tag));
+  }
+
+  /// Sends tokens along a plan from any path, and gives the rows that arrive here.
+  template <detail::tokens_of<T> Tokens = plain_tokens>
+  inbox<row_of<Tokens>> dispatch(const hmoe::plan& made, const Tokens& tokens, const extras<Tokens>& also = {}) {
+    return send(made, tokens, also, false).template arrivals<row_of<Tokens>>();
   }
 
   /// Stands in for `plan` on a rank whose own checks found its input bad. It throws `cause` as
-  /// `errc::invalid_argument`, and the other ranks' `plan` fails as for a bad argument, with no wait for the
-  /// deadline.
-  void refuse_plan(const std::string& cause) { engine()->refuse_plan(cause); }
+  /// `errc::invalid_argument`, and the other ranks fail as for a bad argument, with no wait for the deadline.
+  /// `max_tokens` is that of their routings.
+  void refuse_plan(const std::string& cause, std::int64_t max_tokens = 0) { engine()->plan(refusal(cause, max_tokens)); }
 
-  /// Sends `[tokens, hidden]` to the experts, and gives the rows that arrive here. It needs a free inbox.
-  inbox<T> dispatch(const hmoe::plan& made, input_rows<T> tokens) {
-    return deliver<T>(made, {operation::dispatch, tokens});
+  /// Stands in for the call of path `which`, as `refuse_plan` does for `plan`, where the others send plain rows.
+  void refuse_dispatch(const std::string& cause, dispatch_path which = dispatch_path::direct, std::int64_t max_tokens = 0) {
+    refuse_dispatch(cause, plain_tokens{}, which, max_tokens);
   }
 
-  /// As above, into the caller's `[inbox_rows, hidden]`, which a backward pass can keep. With windows it
-  /// costs one more copy.
-  void dispatch(const hmoe::plan& made, input_rows<T> tokens, matrix_view<T> rows) {
-    engine()->perform(made, {operation::dispatch, tokens, rows});
+  /// Refuses a dispatch in which the others send rows of the format, or the widths, of `like`. Its rows are not read.
+  template <detail::tokens_of<T> Tokens>
+  void refuse_dispatch(const std::string& cause, const Tokens& like, dispatch_path which = dispatch_path::direct, std::int64_t max_tokens = 0) {
+    const detail::row_call asked = detail::dispatch_of<T>(like);
+    if (which == path::planned) return refuse_plan(cause, max_tokens);
+    if (which == path::shared)
+      engine()->dispatch_shared(refusal(cause, max_tokens), asked, false, nullptr);
+    else
+      engine()->dispatch(which, refusal(cause, max_tokens), asked, false, nullptr);
   }
 
-  /// As `dispatch`, for `quantize(tokens, format)`, which is done on the way out, or for `coded_rows`, which
-  /// travel as they are. The inbox's `coded()` gives what arrives. It refuses `weighting::input`.
-  template <detail::coded_tokens<T> Coded>
-  coded_inbox dispatch(const hmoe::plan& made, const Coded& tokens) {
-    return deliver<std::byte>(made, detail::dispatch_of(tokens));
-  }
+  /// @}
+  /// @name Combine
+  /// @{
 
-  /// As above, in `row_format::fp8`, and with typed views of the codes and scales.
-  inbox<float8_e4m3> dispatch_fp8(const hmoe::plan& made, input_rows<T> tokens) {
-    return deliver<float8_e4m3>(made, detail::dispatch_of(quantize(tokens, row_format::fp8)));
-  }
-
-  /// Sends rows that are already quantised, with their `[tokens, fp8_scales(hidden)]` scales.
-  inbox<float8_e4m3> dispatch_fp8(const hmoe::plan& made, matrix_view<const float8_e4m3> codes,
-                                  matrix_view<const float> scales) {
-    return deliver<float8_e4m3>(made, detail::dispatch_of(codes, scales));
-  }
-
-  /// `output[t]` becomes the weighted sum of token t's `rows`, plus `addend[t]` if given, which may be
-  /// `output` itself. `rows` are in the inbox's order, of any type and width up to `max_row_bytes`. With
-  /// windows, rows that are not an inbox's cost one more copy. Another plan's inbox is refused, as is one
-  /// that was let go. With a format for `between_nodes`, the partial sums that cross the network are
-  /// quantised.
+  /// `output[t]` becomes the weighted sum of token t's `rows`, plus `addend[t]` if given, which may be `output`
+  /// itself.
+  ///
+  /// `rows` are in the inbox's order, of any type and width up to `max_row_bytes`. Rows in another plan's inbox are
+  /// refused, as are those of one that was let go, unless its memory has been freed or has become another inbox of the
+  /// same plan. On the host, with a plan from `plan`, rows that are not an inbox's cost one more copy.
   template <element U>
   void combine(const hmoe::plan& made, input_rows<U> rows, matrix_view<U> output, input_rows<U> addend = {},
-               row_format between_nodes = row_format::none) {
-    engine()->perform(made, {operation::combine, output, rows, addend, {}, {.format = between_nodes}});
+               const sum_format<Executor>& between_nodes = {}) {
+    sum(operation::combine, made, rows, output, addend, between_nodes, false);
+  }
+
+  /// For a plan of `dispatch_tokens`: `output[t]` becomes the sum of token t's rows of `sums` on all ranks, plus
+  /// `addend[t]` if given. `sums` has the order of `token_inbox::rows()`, and the weights already applied.
+  template <element U>
+  void combine_tokens(const hmoe::plan& made, input_rows<U> sums, matrix_view<U> output, input_rows<U> addend = {},
+                      const sum_format<Executor>& between_nodes = {}) {
+    sum(operation::combine_tokens, made, sums, output, addend, between_nodes, false);
   }
 
   /// Local. An inbox whose rows are not yet written, for experts' output that combine should read in place.
@@ -124,286 +170,125 @@ class dispatcher {
   }
 
   /// @}
-  /// @name Decoding
-  /// These make their plan on the way, which suits a few tokens a step. The plan serves every other call. The
-  /// first call of a kind allocates its buffers, so it cannot be captured in a graph. docs/decoding.md
-  /// compares them.
-  /// @{
-
-  /// Plans and dispatches in one trip. The inbox is that of the planned path, and has the plan. Bad input and
-  /// unequal tags fail as in `plan`. Only the receiver knows of an overflow, so that comes with the next call
-  /// that brings rows back.
-  template <detail::expert_id Id>
-  inbox<T> dispatch(const basic_routing<Id>& chosen, input_rows<T> tokens, std::uint32_t tag = 0) {
-    return start(path::direct, chosen, tag, {operation::dispatch, tokens}, false).template arrivals<T>();
-  }
-
-  /// As above, for `quantize(...)` or `coded_rows`.
-  template <detail::expert_id Id, detail::coded_tokens<T> Coded>
-  coded_inbox dispatch(const basic_routing<Id>& chosen, const Coded& tokens, std::uint32_t tag = 0) {
-    return start(path::direct, chosen, tag, detail::dispatch_of(tokens), false)
-        .template arrivals<std::byte>();
-  }
-
-  /// As the planned `dispatch_fp8`, with a routing.
-  template <detail::expert_id Id>
-  inbox<float8_e4m3> dispatch_fp8(const basic_routing<Id>& chosen, input_rows<T> tokens,
-                                  std::uint32_t tag = 0) {
-    return start(path::direct, chosen, tag, detail::dispatch_of(quantize(tokens, row_format::fp8)), false)
-        .template arrivals<float8_e4m3>();
-  }
-
-  /// As above, for rows that are already quantised.
-  template <detail::expert_id Id>
-  inbox<float8_e4m3> dispatch_fp8(const basic_routing<Id>& chosen, matrix_view<const float8_e4m3> codes,
-                                  matrix_view<const float> scales, std::uint32_t tag = 0) {
-    return start(path::direct, chosen, tag, detail::dispatch_of(codes, scales), false)
-        .template arrivals<float8_e4m3>();
-  }
-
-  /// As `refuse_plan`, where the other ranks make the unquantised call of the path `which`: `direct` or
-  /// `tokens`.
-  void refuse_dispatch(const std::string& cause, dispatch_path which = dispatch_path::direct) {
-    engine()->refuse_dispatch(which, cause, {operation::dispatch, matrix_view<const T>{}});
-  }
-
-  /// As above, where they send rows of the format, or the widths, of `like`. Its rows are not read.
-  template <detail::coded_tokens<T> Coded>
-  void refuse_dispatch(const std::string& cause, const Coded& like,
-                       dispatch_path which = dispatch_path::direct) {
-    engine()->refuse_dispatch(which, cause, detail::dispatch_of(like));
-  }
-
-  /// As the `dispatch` that takes a routing, but gives a row for each token, with its choices beside it. The
-  /// experts apply the weights, so it refuses `weighting::input`.
-  template <detail::expert_id Id>
-  token_inbox<T> dispatch_tokens(const basic_routing<Id>& chosen, input_rows<T> tokens,
-                                 std::uint32_t tag = 0) {
-    return token_inbox<T>(
-        start(path::tokens, chosen, tag, {operation::dispatch, tokens}, false).template arrivals<T>());
-  }
-
-  /// As above, for `quantize(...)` or `coded_rows`.
-  template <detail::expert_id Id, detail::coded_tokens<T> Coded>
-  token_inbox<std::byte> dispatch_tokens(const basic_routing<Id>& chosen, const Coded& tokens,
-                                         std::uint32_t tag = 0) {
-    return token_inbox<std::byte>(
-        start(path::tokens, chosen, tag, detail::dispatch_of(tokens), false).template arrivals<std::byte>());
-  }
-
-  /// `output[t]` becomes the sum of token t's rows of `sums` on all ranks, plus `addend[t]` if given. `sums`
-  /// has the order of `token_inbox::rows()`, and the weights already applied. It refuses
-  /// `summation::by_choice`.
-  template <element U>
-  void combine_tokens(const hmoe::plan& made, input_rows<U> sums, matrix_view<U> output,
-                      input_rows<U> addend = {}, row_format between_nodes = row_format::none) {
-    engine()->perform(made, {operation::combine_tokens, output, sums, addend, {}, {.format = between_nodes}});
-  }
-
-  /// For ranks that all hold the same tokens and routing: each takes the rows of its own experts, and nothing
-  /// is sent. `combine` then gives every rank the whole output, with the same bits. A bad argument throws at
-  /// once, on its own rank. Bad ids, an overflow, and routings or tags that differ fail that `combine`, on
-  /// all ranks.
-  template <detail::expert_id Id>
-  inbox<T> dispatch_shared(const basic_routing<Id>& chosen, input_rows<T> tokens, std::uint32_t tag = 0) {
-    return start(path::shared, chosen, tag, {operation::dispatch, tokens}, false).template arrivals<T>();
-  }
-
-  /// As above, for `quantize(...)` or `coded_rows`.
-  template <detail::expert_id Id, detail::coded_tokens<T> Coded>
-  coded_inbox dispatch_shared(const basic_routing<Id>& chosen, const Coded& tokens, std::uint32_t tag = 0) {
-    return start(path::shared, chosen, tag, detail::dispatch_of(tokens), false)
-        .template arrivals<std::byte>();
-  }
-
-  /// @}
   /// @name Backward
+  /// With a shared batch, every rank gives the same gradient of the output.
   /// @{
 
-  /// The gradient of combine's `rows`, from that of its output. It needs a free inbox.
-  template <element U>
-  inbox<std::remove_const_t<U>> combine_backward(const hmoe::plan& made, matrix_view<U> output_gradient) {
-    return deliver<std::remove_const_t<U>>(made, {operation::combine_backward, output_gradient});
-  }
-
-  /// As above, and the `[tokens, k]` gradient of the weights, from the `rows` that combine was given. For
-  /// `weighting::output`.
+  /// The gradient of combine's `rows`, from that of its output. It needs a free inbox. If `rows_gradient` is given,
+  /// they arrive in that `[inbox_rows, width]` matrix of the caller's, which an autograd engine can keep.
   template <element U>
   inbox<std::remove_const_t<U>> combine_backward(const hmoe::plan& made, matrix_view<U> output_gradient,
-                                                 input_rows<U> rows, matrix_view<float> weights_gradient) {
-    return deliver<std::remove_const_t<U>>(
-        made, {operation::combine_backward, output_gradient, std::nullopt, rows, weights_gradient});
+                                                 std::optional<output_rows<U>> rows_gradient = {}) {
+    return move(made, {operation::combine_backward, output_gradient, rows_gradient}).template arrivals<std::remove_const_t<U>>();
   }
 
-  /// The gradient of combine's `rows`, into the caller's `[inbox_rows, width]`, which an autograd engine can
-  /// keep. With windows it costs one more copy.
+  /// For `weighting::output`: the gradient of combine's `rows`, and from those same rows the `[tokens, k]` gradient of
+  /// the weights.
   template <element U>
-  void combine_backward(const hmoe::plan& made, input_rows<U> output_gradient, matrix_view<U> rows_gradient) {
-    engine()->perform(made, {operation::combine_backward, output_gradient, rows_gradient});
-  }
-
-  /// As above, and the `[tokens, k]` gradient of the weights, from the `rows` that combine was given. For
-  /// `weighting::output`.
-  template <element U>
-  void combine_backward(const hmoe::plan& made, input_rows<U> output_gradient, input_rows<U> rows,
-                        matrix_view<float> weights_gradient, matrix_view<U> rows_gradient) {
-    engine()->perform(made,
-                      {operation::combine_backward, output_gradient, rows_gradient, rows, weights_gradient});
+  inbox<std::remove_const_t<U>> combine_backward(const hmoe::plan& made, matrix_view<U> output_gradient, input_rows<U> rows,
+                                                 matrix_view<float> weights_gradient, std::optional<output_rows<U>> rows_gradient = {}) {
+    return move(made, {operation::combine_backward, output_gradient, rows_gradient, rows, weights_gradient})
+        .template arrivals<std::remove_const_t<U>>();
   }
 
   /// The gradient of dispatch's tokens, from that of the inbox's rows.
-  void dispatch_backward(const hmoe::plan& made, input_rows<T> rows_gradient,
-                         matrix_view<T> tokens_gradient) {
-    engine()->perform(made, {operation::dispatch_backward, tokens_gradient, rows_gradient});
+  void dispatch_backward(const hmoe::plan& made, input_rows<T> rows_gradient, matrix_view<T> tokens_gradient) {
+    move(made, {operation::dispatch_backward, tokens_gradient, rows_gradient});
   }
 
   /// For `weighting::input`: the weights' gradient, from the `tokens` that dispatch was given. It sends them
   /// again.
   void weights_backward(const hmoe::plan& made, input_rows<T> tokens, input_rows<T> rows_gradient,
                         matrix_view<float> weights_gradient) {
-    engine()->perform(
-        made, {operation::input_weights_backward, tokens, std::nullopt, rows_gradient, weights_gradient});
+    move(made, {operation::input_weights_backward, tokens, std::nullopt, rows_gradient, weights_gradient});
   }
 
   /// For `weighting::expert`: the weights' gradient, from that of `inbox::weights()`.
-  void weights_backward(const hmoe::plan& made, vector_view<const float> row_gradients,
-                        matrix_view<float> weights_gradient) {
-    engine()->perform(made, {operation::expert_weights_backward,
-                             {},
-                             std::nullopt,
-                             detail::as_row(row_gradients),
-                             weights_gradient});
+  void weights_backward(const hmoe::plan& made, vector_view<const float> row_gradients, matrix_view<float> weights_gradient) {
+    move(made, {operation::expert_weights_backward, {}, std::nullopt, detail::as_row(row_gradients), weights_gradient});
   }
 
   /// For a plan of `dispatch_tokens`: the weights' gradient, from the `[n, k]` one of
   /// `token_inbox::weights()`.
   template <class Float = const float>
     requires std::is_same_v<const Float, const float>
-  void weights_backward(const hmoe::plan& made, matrix_view<Float> choice_gradients,
-                        matrix_view<float> weights_gradient) {
-    engine()->perform(
-        made, {operation::token_weights_backward, {}, std::nullopt, choice_gradients, weights_gradient});
+  void weights_backward(const hmoe::plan& made, matrix_view<Float> choice_gradients, matrix_view<float> weights_gradient) {
+    move(made, {operation::token_weights_backward, {}, std::nullopt, choice_gradients, weights_gradient});
   }
 
   /// @}
   /// @name Split calls
-  /// Each begins its namesake on a thread or stream of the dispatcher's own, and returns at once. They run in
-  /// order, and any other collective call on the same transport first waits for them. They block if the
-  /// transport allows no other thread, or on a GPU if its messages need the host.
+  /// Each begins its namesake on a thread or stream of the dispatcher's own, and returns at once. The result's `wait`
+  /// gives what the namesake would. They run in order, and any other collective call on the same transport first waits
+  /// for them. They block if the transport allows no other thread, or on a GPU if they need the host. A call keeps
+  /// alive the inbox that its rows lie in. On the host it may allocate on its own thread, so a memory resource of
+  /// yours must be thread-safe.
   /// @{
 
-  /// Begins `dispatch`. The result's `wait` gives the inbox.
-  [[nodiscard]] pending<Executor, T> begin_dispatch(const hmoe::plan& made, input_rows<T> tokens) {
-    return {engine(), made, {operation::dispatch, tokens}};
+  /// Begins the `dispatch` that takes a routing.
+  template <detail::expert_id Id, detail::tokens_of<T> Tokens = plain_tokens>
+  [[nodiscard]] pending<Executor, row_of<Tokens>> begin_dispatch(const basic_routing<Id>& chosen, const Tokens& tokens, const extras<Tokens>& also = {}) {
+    return {engine(), send<path::direct>(chosen, tokens, also, true)};
   }
 
-  /// As above, for `quantize(...)` or `coded_rows`.
-  template <detail::coded_tokens<T> Coded>
-  [[nodiscard]] pending<Executor, std::byte> begin_dispatch(const hmoe::plan& made, const Coded& tokens) {
-    return {engine(), made, detail::dispatch_of(tokens)};
+  /// Begins `dispatch_tokens`.
+  template <detail::expert_id Id, detail::tokens_of<T> Tokens = plain_tokens>
+  [[nodiscard]] pending<Executor, row_of<Tokens>, token_inbox<row_of<Tokens>>> begin_dispatch_tokens(
+      const basic_routing<Id>& chosen, const Tokens& tokens, const extras<Tokens>& also = {}) {
+    return {engine(), send<path::tokens>(chosen, tokens, also, true)};
   }
 
-  /// Begins the `dispatch_fp8` that quantises. The result's `wait` gives the inbox.
-  [[nodiscard]] pending<Executor, float8_e4m3> begin_dispatch_fp8(const hmoe::plan& made,
-                                                                  input_rows<T> tokens) {
-    return {engine(), made, detail::dispatch_of(quantize(tokens, row_format::fp8))};
+  /// Begins `dispatch_shared`.
+  template <detail::expert_id Id, detail::tokens_of<T> Tokens = plain_tokens>
+  [[nodiscard]] pending<Executor, row_of<Tokens>> begin_dispatch_shared(const basic_routing<Id>& chosen, const Tokens& tokens, const extras<Tokens>& also = {}) {
+    return {engine(), send<path::shared>(chosen, tokens, also, true)};
   }
 
-  /// Begins the `dispatch` that takes a routing. The result's `wait` gives the inbox.
-  template <detail::expert_id Id>
-  [[nodiscard]] pending<Executor, T> begin_dispatch(const basic_routing<Id>& chosen, input_rows<T> tokens,
-                                                    std::uint32_t tag = 0) {
-    return {engine(), start(path::direct, chosen, tag, {operation::dispatch, tokens}, true)};
+  /// Begins the `dispatch` that takes a plan.
+  template <detail::tokens_of<T> Tokens = plain_tokens>
+  [[nodiscard]] pending<Executor, row_of<Tokens>> begin_dispatch(const hmoe::plan& made, const Tokens& tokens, const extras<Tokens>& also = {}) {
+    return {engine(), send(made, tokens, also, true)};
   }
 
-  /// As above, for `quantize(...)` or `coded_rows`.
-  template <detail::expert_id Id, detail::coded_tokens<T> Coded>
-  [[nodiscard]] pending<Executor, std::byte> begin_dispatch(const basic_routing<Id>& chosen,
-                                                            const Coded& tokens, std::uint32_t tag = 0) {
-    return {engine(), start(path::direct, chosen, tag, detail::dispatch_of(tokens), true)};
-  }
-
-  /// Begins the `dispatch_fp8` that takes a routing and quantises. The result's `wait` gives the inbox.
-  template <detail::expert_id Id>
-  [[nodiscard]] pending<Executor, float8_e4m3> begin_dispatch_fp8(const basic_routing<Id>& chosen,
-                                                                  input_rows<T> tokens,
-                                                                  std::uint32_t tag = 0) {
-    return {engine(),
-            start(path::direct, chosen, tag, detail::dispatch_of(quantize(tokens, row_format::fp8)), true)};
-  }
-
-  /// Begins the `dispatch_tokens` that takes a routing. The result's `wait` gives the inbox.
-  template <detail::expert_id Id>
-  [[nodiscard]] pending<Executor, T, token_inbox<T>> begin_dispatch_tokens(const basic_routing<Id>& chosen,
-                                                                           input_rows<T> tokens,
-                                                                           std::uint32_t tag = 0) {
-    return {engine(), start(path::tokens, chosen, tag, {operation::dispatch, tokens}, true)};
-  }
-
-  /// As above, for `quantize(...)` or `coded_rows`.
-  template <detail::expert_id Id, detail::coded_tokens<T> Coded>
-  [[nodiscard]] pending<Executor, std::byte, token_inbox<std::byte>> begin_dispatch_tokens(
-      const basic_routing<Id>& chosen, const Coded& tokens, std::uint32_t tag = 0) {
-    return {engine(), start(path::tokens, chosen, tag, detail::dispatch_of(tokens), true)};
-  }
-
-  /// Begins the `dispatch_shared` that takes a routing. The result's `wait` gives the inbox.
-  template <detail::expert_id Id>
-  [[nodiscard]] pending<Executor, T> begin_dispatch_shared(const basic_routing<Id>& chosen,
-                                                           input_rows<T> tokens, std::uint32_t tag = 0) {
-    return {engine(), start(path::shared, chosen, tag, {operation::dispatch, tokens}, true)};
-  }
-
-  /// As above, for `quantize(...)` or `coded_rows`.
-  template <detail::expert_id Id, detail::coded_tokens<T> Coded>
-  [[nodiscard]] pending<Executor, std::byte> begin_dispatch_shared(const basic_routing<Id>& chosen,
-                                                                   const Coded& tokens,
-                                                                   std::uint32_t tag = 0) {
-    return {engine(), start(path::shared, chosen, tag, detail::dispatch_of(tokens), true)};
-  }
-
-  /// Begins `combine_tokens`. If `sums` lie in an inbox, the call keeps it alive.
+  /// Begins `combine`.
   template <element U>
-  [[nodiscard]] pending<Executor> begin_combine_tokens(const hmoe::plan& made, input_rows<U> sums,
-                                                       matrix_view<U> output, input_rows<U> addend = {},
-                                                       row_format between_nodes = row_format::none) {
-    return {engine(), made, {operation::combine_tokens, output, sums, addend, {}, {.format = between_nodes}}};
+  [[nodiscard]] pending<Executor> begin_combine(const hmoe::plan& made, input_rows<U> rows, matrix_view<U> output,
+                                                input_rows<U> addend = {}, const sum_format<Executor>& between_nodes = {}) {
+    return {engine(), sum(operation::combine, made, rows, output, addend, between_nodes, true)};
   }
 
-  /// Begins `combine`. If `rows` lie in an inbox, the call keeps it alive.
+  /// Begins `combine_tokens`.
   template <element U>
-  [[nodiscard]] pending<Executor> begin_combine(const hmoe::plan& made, input_rows<U> rows,
-                                                matrix_view<U> output, input_rows<U> addend = {},
-                                                row_format between_nodes = row_format::none) {
-    return {engine(), made, {operation::combine, output, rows, addend, {}, {.format = between_nodes}}};
+  [[nodiscard]] pending<Executor> begin_combine_tokens(const hmoe::plan& made, input_rows<U> sums, matrix_view<U> output,
+                                                       input_rows<U> addend = {}, const sum_format<Executor>& between_nodes = {}) {
+    return {engine(), sum(operation::combine_tokens, made, sums, output, addend, between_nodes, true)};
   }
 
-  /// Begins `combine_backward`. The result's `wait` gives the inbox of gradients.
+  /// Begins the `combine_backward` that gives only the rows' gradient.
   template <element U>
   [[nodiscard]] pending<Executor, std::remove_const_t<U>> begin_combine_backward(
-      const hmoe::plan& made, matrix_view<U> output_gradient) {
-    return {engine(), made, {operation::combine_backward, output_gradient}};
+      const hmoe::plan& made, matrix_view<U> output_gradient, std::optional<output_rows<U>> rows_gradient = {}) {
+    return {engine(), move(made, {operation::combine_backward, output_gradient, rows_gradient}, true)};
   }
 
-  /// As above, with the weights' gradient.
+  /// Begins the `combine_backward` that gives the weights' gradient too.
   template <element U>
   [[nodiscard]] pending<Executor, std::remove_const_t<U>> begin_combine_backward(
-      const hmoe::plan& made, matrix_view<U> output_gradient, input_rows<U> rows,
-      matrix_view<float> weights_gradient) {
-    return {
-        engine(), made, {operation::combine_backward, output_gradient, std::nullopt, rows, weights_gradient}};
+      const hmoe::plan& made, matrix_view<U> output_gradient, input_rows<U> rows, matrix_view<float> weights_gradient,
+      std::optional<output_rows<U>> rows_gradient = {}) {
+    return {engine(), move(made, {operation::combine_backward, output_gradient, rows_gradient, rows, weights_gradient}, true)};
   }
 
-  /// Begins `dispatch_backward`. If `rows_gradient` lies in an inbox, the call keeps it alive.
+  /// Begins `dispatch_backward`.
   [[nodiscard]] pending<Executor> begin_dispatch_backward(const hmoe::plan& made, input_rows<T> rows_gradient,
                                                           matrix_view<T> tokens_gradient) {
-    return {engine(), made, {operation::dispatch_backward, tokens_gradient, rows_gradient}};
+    return {engine(), move(made, {operation::dispatch_backward, tokens_gradient, rows_gradient}, true)};
   }
 
   /// @}
   /// @name Quantised rows
   /// All local, and ordered on the executor's stream. The rows have `hidden` values, and one of hmoe's
-  /// formats.
+  /// formats. Rows of an inbox that was let go are refused.
   /// @{
 
   /// Writes each code times its scale to `[rows, hidden]`.
@@ -417,7 +302,7 @@ class dispatcher {
     return engine()->arranged_bytes(rows, layout);
   }
 
-  /// Writes the rows' scales in the order that a matrix product reads.
+  /// Writes the rows' scales in the order that a matrix product reads. An inbox's rows that hold no token get 0.
   void arrange_scales(const coded_rows& rows, scale_layout layout, vector_view<std::byte> output) {
     engine()->arrange_scales(rows, layout, output);
   }
@@ -445,7 +330,7 @@ class dispatcher {
     engine()->move_experts(from, from_rows, to, to_rows, false);
   }
 
-  /// As above, with the sum of the expert's rows over all its slots in `from`: the backward of
+  /// Fills each slot of `to` with the sum of its expert's rows over all its slots in `from`: the backward of
   /// `move_experts`.
   template <element U>
   void sum_replicas(const hmoe::placement& from, input_rows<U> from_rows, const hmoe::placement& to,
@@ -462,7 +347,7 @@ class dispatcher {
   int rank() const { return engine()->rank(); }
 
   /// The number of ranks.
-  int size() const { return engine()->size(); }
+  int size() const { return topology().ranks(); }
 
   /// The node of each rank, as it was given or discovered.
   const hmoe::topology& topology() const { return engine()->nodes(); }
@@ -470,7 +355,7 @@ class dispatcher {
   /// The options that it was made with.
   const dispatcher_options& options() const { return engine()->options(); }
 
-  /// The algorithm that tokens follow, and why.
+  /// The algorithm that each rank's own tokens follow on every path, and why.
   const algorithm_choice& chosen_algorithm() const { return engine()->chosen_algorithm(); }
 
   /// Why ranks of a node use messages rather than each other's memory; empty if they do not.
@@ -498,15 +383,40 @@ class dispatcher {
     return engine_;
   }
 
-  template <class U>
-  inbox<U> deliver(const hmoe::plan& made, const detail::row_call& asked) {
-    return engine()->perform(made, asked).template arrivals<U>();
+  static detail::plan_call refusal(const std::string& cause, std::int64_t max_tokens) {
+    return {.ids = {}, .weights = {}, .max_tokens = max_tokens, .refusal = &cause};
   }
 
-  template <class Id>
-  detail::call_result start(path which, const basic_routing<Id>& chosen, std::uint32_t tag,
-                            const detail::row_call& asked, bool split) {
-    return engine()->dispatch(which, {chosen.ids, chosen.weights, chosen.live_tokens, tag}, asked, split);
+  template <class Tokens>
+  static auto coder_for() {
+    if constexpr (std::is_same_v<Tokens, tokens_to_quantize<T>>)
+      return engine_type::coder();
+    else
+      return nullptr;
+  }
+
+  template <path Which, class Id, class Tokens>
+  detail::call_result send(const basic_routing<Id>& chosen, const Tokens& tokens, const extras<Tokens>& also, bool split) {
+    const detail::plan_call routed = detail::plan_call_of(chosen, also.tag_);
+    const detail::row_call asked = detail::dispatch_of<T>(tokens, also.rows_);
+    if constexpr (Which == path::shared)
+      return engine()->dispatch_shared(routed, asked, split, coder_for<Tokens>());
+    else
+      return engine()->dispatch(Which, routed, asked, split, coder_for<Tokens>());
+  }
+
+  template <class Tokens>
+  detail::call_result send(const hmoe::plan& made, const Tokens& tokens, const extras<Tokens>& also, bool split) {
+    return engine()->move(made, detail::dispatch_of<T>(tokens, also.rows_), split, coder_for<Tokens>());
+  }
+
+  detail::call_result move(const hmoe::plan& made, const detail::row_call& asked, bool split = false) {
+    return engine()->move(made, asked, split, nullptr);
+  }
+
+  detail::call_result sum(operation what, const hmoe::plan& made, const detail::any_view& rows, const detail::any_view& output,
+                          const detail::any_view& addend, const sum_format<Executor>& between_nodes, bool split) {
+    return engine()->move(made, {what, output, rows, addend, {}, {.format = between_nodes.format_}}, split, between_nodes.coder_);
   }
 
   std::shared_ptr<engine_type> engine_;

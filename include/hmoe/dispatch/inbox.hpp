@@ -7,7 +7,6 @@
 #include <cstdint>
 #include <utility>
 
-#include <hmoe/core/fp8.hpp>
 #include <hmoe/detail/values/coded_parts.hpp>
 #include <hmoe/detail/values/lease.hpp>
 #include <hmoe/dispatch/plan.hpp>
@@ -28,8 +27,10 @@ struct expert_rows {
 template <class T>
 class rows_by_expert {
  public:
-  /// `rows` is any matrix in the inbox's order. A GPU plan with fixed sizes cannot be split on the host.
+  /// `rows` is any matrix in the inbox's order. A GPU plan with fixed sizes cannot be split on the host, and nor can one of `dispatch_tokens`.
   rows_by_expert(plan made, matrix_view<T> rows) : plan_(std::move(made)), rows_(rows) {
+    detail::require(summary_of(plan_).token_slots == nullptr,
+                    "dispatch_tokens made this plan, so its rows are by token, and not by expert; use the inbox's slots().");
     detail::require(rows.rows >= plan_.host_offsets().back(), "rows has ", rows.rows,
                     " rows, but the plan has ", plan_.host_offsets().back(), ".");
   }
@@ -94,28 +95,19 @@ class inbox {
   }
   /// The routing's weight of each row; 0 for padding. Unspecified for a lease.
   vector_view<const float> weights() const { return {buffer_ ? buffer_->weights : nullptr, rows().rows}; }
-  /// The rows of each slot, as a range that keeps them alive. It throws for a GPU plan with fixed sizes.
+  /// The rows of each slot, as a range that keeps them alive. It throws as `rows_by_expert` does.
   rows_by_expert<T> by_expert() const {
     rows_by_expert<T> range(plan_, rows());
     range.buffer_ = buffer_;
     return range;
   }
 
-  /// For FP8: a value is its code times the scale of its run. Scales are interleaved with the rows, so mind
-  /// the strides.
-  matrix_view<float> scales() const
-    requires std::same_as<T, float8_e4m3>
-  {
-    return {buffer_ ? reinterpret_cast<float*>(rows_.data + layout_.scales_offset()) : nullptr, rows().rows,
-            fp8_scales(rows_.columns), layout_.bytes() / std::int64_t{sizeof(float)}};
-  }
-
   /// For quantised rows: their codes, which are `rows()`, and their scales. Each row's parts lie together, so
   /// mind the strides.
   coded_rows coded() const
-    requires(sizeof(T) == 1)
+    requires std::same_as<T, std::byte>
   {
-    return detail::parts_of(reinterpret_cast<const std::byte*>(rows().data), rows_.rows, layout_, format_);
+    return detail::parts_of(rows().data, rows_.rows, layout_, format_);
   }
 
  private:

@@ -12,7 +12,7 @@ namespace hmoe {
 
 /// The order in which combine sums a token's rows. Either gives the same bits every time.
 enum class summation : std::uint8_t {
-  by_node,    ///< Sums inside each node, and sends one partial sum. Rounding depends on the layout.
+  by_node,    ///< Each rank sums its rows, and each node its ranks'. Rounding depends on the layout.
   by_choice,  ///< Returns every row, and sums at the source: the same bits on any ranks and links.
 };
 
@@ -29,7 +29,7 @@ enum class weighting : std::uint8_t {
   expert,  ///< Nowhere: the expert applies `inbox::weights()` itself.
 };
 
-/// The ways of making a plan. docs/decoding.md says which to use when.
+/// The ways of making a plan. docs/dispatch.md says which to use when.
 enum class dispatch_path : std::uint8_t {
   planned,  ///< `plan`, and then `dispatch`.
   direct,   ///< `dispatch` with a routing.
@@ -62,8 +62,9 @@ struct dispatcher_options {
   std::int64_t max_inbox_rows = 0;
   /// The longest row that combine or a backward call will carry, if it is longer than a token.
   std::int64_t max_row_bytes = 0;
-  /// How many inboxes can be alive at once. With windows, a call on rows outside an inbox needs one free.
-  /// The default is for a training step: its inbox, their gradient, and that one.
+  /// How many inboxes can be alive at once. A call that brings rows into a matrix of the caller's needs one free, and so
+  /// on the host does one that takes them from there along a plan from `plan`. The default is for a training step: its
+  /// inbox, their gradient, and that one.
   int inboxes = 3;
   /// Slots that a placement may give a rank, beyond experts / ranks rounded up.
   int spare_slots = 0;

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include <hmoe/core/executor.hpp>
-#include <hmoe/detail/dispatch/engine.hpp>
+#include <hmoe/detail/dispatch/calls/engine.hpp>
 
 namespace hmoe {
 
@@ -21,10 +21,6 @@ class pending {
  public:
   /// Nothing, to assign to.
   pending() = default;
-  /// @private
-  pending(std::shared_ptr<engine_type> engine, const plan& made, const detail::row_call& asked)
-      : engine_(std::move(engine)), call_(engine_->begin(made, asked)) {}
-
   /// @private
   pending(std::shared_ptr<engine_type> engine, detail::call_result begun)
       : engine_(std::move(engine)), call_(std::move(begun)) {}

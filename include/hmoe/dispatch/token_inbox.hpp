@@ -2,6 +2,8 @@
 /// The tokens that a rank's experts work on, for kernels that take each token once.
 #pragma once
 
+#include <concepts>
+#include <cstddef>
 #include <cstdint>
 #include <utility>
 
@@ -26,14 +28,14 @@ class token_inbox {
   matrix_view<T> rows() const { return arrived_.rows(); }
   /// `[n, k]`: an index into `plan().local_experts()`, or `no_expert` for a choice that lives elsewhere. Rows
   /// that hold no data have only `no_expert`.
-  matrix_view<const std::int32_t> slots() const { return by_choice(summary_of(plan()).token_slots); }
+  matrix_view<const std::int32_t> slots() const { return by_choice<const std::int32_t>(summary_of(plan()).token_slots); }
   /// `[n, k]`: the routing's weights, and 0 where `slots()` has `no_expert`.
-  matrix_view<const float> weights() const { return by_choice(summary_of(plan()).token_weights); }
+  matrix_view<const float> weights() const { return by_choice<const float>(summary_of(plan()).token_weights); }
   /// One number: how many of the rows hold tokens.
   vector_view<const std::int32_t> live_rows() const { return {summary_of(plan()).live_rows, 1}; }
   /// As `inbox::coded`.
   coded_rows coded() const
-    requires(sizeof(T) == 1)
+    requires std::same_as<T, std::byte>
   {
     return arrived_.coded();
   }

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include <hmoe/core/config.hpp>
 #include <hmoe/core/transport.hpp>
 
 namespace hmoe::detail {
@@ -15,10 +16,16 @@ struct message_header {
   std::int64_t bytes;  // of the whole message; only with `open_sizes`
 };
 
-/// Messages in the executor's memory, which holds this list too.
+/// Equally spaced messages in the executor's memory.
 struct header_list {
-  std::byte* const* starts = nullptr;
+  std::byte* first = nullptr;
+  std::int64_t gap = 0;
   std::int32_t count = 0;
+  std::int32_t own = -1;  // one that does not travel
+
+  HMOE_HOST_DEVICE message_header& operator[](std::int64_t i) const {
+    return *reinterpret_cast<message_header*>(first + i * gap);
+  }
 };
 
 /// A batch being put together. It keeps its capacity, so a steady loop allocates nothing.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include <hmoe/core/config.hpp>
 
@@ -31,21 +32,28 @@ HMOE_HOST_DEVICE inline std::uint64_t load_acquire(const std::uint64_t* source) 
 #endif
 }
 
-// Integer sums and minima are the same in any order, so these two keep results repeatable.
+// Integer sums and extremes are the same in any order, so these keep results repeatable.
 
-HMOE_HOST_DEVICE inline void atomic_add(std::int32_t* target, std::int32_t value) {
+/// The type that CUDA's atomics take for an integer of ours.
+template <class Integer>
+using atomic_word = std::conditional_t<sizeof(Integer) == sizeof(int), Integer, unsigned long long>;
+
+template <class Integer>
+HMOE_HOST_DEVICE void atomic_add(Integer* target, std::type_identity_t<Integer> value) {
 #ifdef __CUDA_ARCH__
-  atomicAdd(target, value);
+  atomicAdd(reinterpret_cast<atomic_word<Integer>*>(target), static_cast<atomic_word<Integer>>(value));
 #else
   __atomic_fetch_add(target, value, __ATOMIC_RELAXED);
 #endif
 }
 
-HMOE_HOST_DEVICE inline void atomic_min(std::int32_t* target, std::int32_t value) {
+template <class Integer>
+  requires(sizeof(Integer) == sizeof(int) || std::is_unsigned_v<Integer>)
+HMOE_HOST_DEVICE void atomic_min(Integer* target, std::type_identity_t<Integer> value) {
 #ifdef __CUDA_ARCH__
-  atomicMin(target, value);
+  atomicMin(reinterpret_cast<atomic_word<Integer>*>(target), static_cast<atomic_word<Integer>>(value));
 #else
-  std::int32_t seen = __atomic_load_n(target, __ATOMIC_RELAXED);
+  Integer seen = __atomic_load_n(target, __ATOMIC_RELAXED);
   while (value < seen &&
          !__atomic_compare_exchange_n(target, &seen, value, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
   }

@@ -24,12 +24,11 @@ class checked_transport;
 struct message_list;
 struct node_barrier;
 struct header_list;
+template <class Backend>
 struct transfer;
 struct token_work;
 template <class Backend>
-class rank_context;
-template <class Backend>
-class transfer_runner;
+struct dispatch_parts;
 
 /// Stands for any functor that a primitive is given.
 template <class Result>
@@ -51,6 +50,8 @@ concept basic_backend = requires(B& on, void* to, const void* from, std::int64_t
   { B::asynchronous } -> std::convertible_to<bool>;
   // Whether freeing memory waits for all of the device's work, which may itself be waiting for a peer.
   { B::freeing_waits } -> std::convertible_to<bool>;
+  // Whether its ranks reach each other's memory over a link, on which a load waits and a byte is dear.
+  { B::windows_cross_links } -> std::convertible_to<bool>;
   // The most items of an `each` that costs no more than an empty one.
   { B::small_step_size } -> std::convertible_to<std::int64_t>;
 
@@ -74,7 +75,7 @@ concept step_backend =
     basic_backend<B> && requires(B& on, std::int64_t size, std::int32_t bins, std::int32_t* words) {
       run(on, each(size, any_functor<void>{}), scan(size, any_functor<std::int32_t>{}, words),
           rank_keys(size, bins, any_functor<std::int32_t>{}, words, words));
-      run_in_one_block(on, limited(each(size, any_functor<void>{}), words));
+      run(on, few(size, any_functor<void>{}), limited(each(size, any_functor<void>{}), words));
       copy_blocks(on, size, size, any_functor<block_copy>{});
     };
 
@@ -141,9 +142,8 @@ concept sharing_of =
 
 /// `B::async_queue` runs a dispatcher's split calls in order, beside the caller's own work.
 template <class Q, class B>
-concept async_queue_of = requires(Q& queue, rank_context<B>& ranks, transfer_runner<B>& rows,
-                                  const transfer& job, std::uint64_t ticket, int max_multiprocessors) {
-  Q(ranks, rows, max_multiprocessors);
+concept async_queue_of = requires(Q& queue, dispatch_parts<B>& parts, const transfer<B>& job, std::uint64_t ticket, int max_multiprocessors) {
+  Q(parts, max_multiprocessors);
   { queue.submit(job) } -> std::same_as<std::uint64_t>;  // a ticket
   queue.wait(ticket);      // orders the executor's later work after that call, and may throw its failure
   queue.join();            // orders it after all calls, and throws none of their failures
@@ -162,11 +162,10 @@ template <class B>
 concept dispatch_backend =
     exchange_backend<B> && async_queue_of<typename B::async_queue, B> &&
     requires(B& on, const scatter_job& scatter, const quantize_job& quantize, const gather_job& gather,
-             const weigh_job& weigh, const decode_job& decode, std::int32_t* zeroed_word) {
-      scatter_rows(on, scatter);
-      scatter_rows(on, quantize);
-      gather_rows(on, gather);
-      gather_rows(on, gather, zeroed_word, each(1, any_functor<void>{}));
+             const weigh_job& weigh, const decode_job& decode) {
+      scatter_rows(on, scatter, any_functor<void>{}, few(1, any_functor<void>{}));
+      gather_rows(on, gather, few(1, any_functor<void>{}));
+      quantize_rows(on, quantize);
       weigh_rows(on, weigh);
       decode_rows(on, decode);
     };

@@ -1,16 +1,19 @@
 // The jobs of the row primitives, which each executor implements: `scatter_rows`, `gather_rows`,
-// `weigh_rows` and `decode_rows`.
+// `weigh_rows`, `quantize_rows` and `decode_rows`.
 //
-// An item is a token, or a token that a relay holds. It has a few addresses, one per choice. Scattering
-// copies the item's row to each address; gathering sums the rows at them. So dispatch and combine share their
-// tables. `gather_rows` may be given `each` steps to do afterwards, which a GPU does in the same launch.
+// An item is a token, or a token that a rank has been sent. It has a few addresses, one per choice. Scattering
+// copies the item's row to each address, and gathering sums the rows at them. Either may be given steps of
+// steps.hpp to do afterwards, and scattering a body that first writes each item's addresses. A GPU does those in
+// the same launch.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include <hmoe/core/view.hpp>
 #include <hmoe/detail/core/nan_fill.hpp>
+#include <hmoe/detail/core/steps.hpp>
 #include <hmoe/detail/values/any_view.hpp>
 #include <hmoe/detail/values/coded_parts.hpp>
 #include <hmoe/detail/values/element_type.hpp>
@@ -46,71 +49,77 @@ inline any_rows rows_of(const any_view& view) {
 }
 
 struct address {
-  // A target that is not negative is the local index of the neighbour whose inbox holds the row.
+  // A target that is not negative says whose packet, window or inbox holds the row.
   static constexpr std::int32_t nowhere = -1;
-  static constexpr std::int32_t staged = -2;        // the row is in a message
-  static constexpr std::int32_t staged_again = -3;  // an earlier choice of the item already put it there
-  static constexpr std::int32_t failed = -4;        // a bad id or an overflow: what it would return is NaN
-  static constexpr std::int32_t first_region = -5;  // this and lower targets count through a `region_table`
+  static constexpr std::int32_t merged = -2;  // it shares the row of the item's choice number `row`
+  static constexpr std::int32_t failed = -3;  // a bad id or an overflow: what it would return is NaN
 
   std::int32_t target = nowhere;
   std::int32_t row = 0;
   float weight = 0;
 
-  HMOE_HOST_DEVICE bool in_inbox() const { return target >= 0; }
-  HMOE_HOST_DEVICE bool in_region() const { return target <= first_region; }
-  HMOE_HOST_DEVICE bool has_row() const { return in_inbox() || target == staged || in_region(); }
-  HMOE_HOST_DEVICE std::int32_t region() const { return first_region - target; }
+  HMOE_HOST_DEVICE bool has_row() const { return target >= 0; }
 };
 
-HMOE_HOST_DEVICE inline address region_address(std::int32_t region, std::int32_t row, float weight = 1) {
-  return {address::first_region - region, row, weight};
-}
-
-/// The places of a direct call's messages. Those in windows have two copies, which barriers use in turn.
-struct region_table {
+/// A place in the window of each of a node's ranks, by local index. If `barriers_entered` is given, there are two,
+/// which barriers use in turn.
+struct window_table {
   std::byte* const* starts = nullptr;  // [2][count]
-  std::int32_t count = 0;
-  std::int32_t barriers_ahead = 0;  // 1 before the call's barrier, and 0 after it
   const std::uint64_t* barriers_entered = nullptr;
+  std::int32_t count = 0;
+  std::int32_t barriers_ahead = 0;  // 1 before the barrier that publishes the place, and 0 after it
+  std::int32_t only = -1;           // if not negative, the window that all targets lie in
 
-  HMOE_HOST_DEVICE std::byte* start(std::int32_t region) const {
-    const std::uint64_t barrier = barriers_entered == nullptr ? 0 : *barriers_entered + barriers_ahead;
-    return starts[(barrier % 2 == 0 ? 0 : count) + region];
+  HMOE_HOST_DEVICE std::byte* start(std::int32_t target) const {
+    const std::int32_t window = only < 0 ? target : only;
+    if (barriers_entered == nullptr) return starts[window];
+    // A GPU loads all three at once.
+    std::byte* const even = starts[window];
+    std::byte* const odd = starts[count + window];
+    return (*barriers_entered + barriers_ahead) % 2 == 0 ? even : odd;
   }
 };
 
-/// Turns addresses into pointers. An inbox buffer starts with a float per row, and has its rows further on.
+/// Turns addresses into pointers.
 struct row_places {
-  std::byte* const* buffers = nullptr;  // of the neighbours
-  std::int64_t values_offset = 0;
-  std::int64_t rows_offset = 0;
-  std::int64_t stride = 0;  // in the neighbours' buffers
-  std::byte* staging = nullptr;
-  std::int64_t staging_stride = 0;  // also in the regions
-  int self = 0;
-  std::byte* own_rows = nullptr;  // perhaps the user's
+  window_table windows{};
+  std::byte* base = nullptr;  // if there are no windows
+  std::int64_t gap = 0;       // between one target's rows and the next one's
+  std::int64_t offset = 0;    // of a target's first row
+  std::int64_t stride = 0;
+  // One target's rows may lie elsewhere: in this rank's own inbox, say, or in a matrix of the user's.
+  std::int32_t self = -1;
+  std::byte* own_rows = nullptr;
   std::int64_t own_stride = 0;
-  float* own_values = nullptr;
-  region_table regions{};
-  std::int64_t region_offset = 0;  // of a region's first row
+  float* own_values = nullptr;  // only inboxes have a value for each row, and a window's come first
 
   HMOE_HOST_DEVICE std::byte* row(address at) const {
     if (at.target == self) return own_rows + at.row * own_stride;
-    if (at.in_region()) return regions.start(at.region()) + region_offset + at.row * staging_stride;
-    return at.in_inbox() ? buffers[at.target] + rows_offset + at.row * stride
-                         : staging + at.row * staging_stride;
+    return (windows.starts == nullptr ? base : windows.start(at.target)) + at.target * gap + offset +
+           at.row * stride;
   }
+  HMOE_HOST_DEVICE bool in_inboxes() const { return own_values != nullptr; }
   HMOE_HOST_DEVICE float* value(address at) const {
-    return (at.target == self ? own_values : reinterpret_cast<float*>(buffers[at.target] + values_offset)) +
-           at.row;
+    return (at.target == self ? own_values : reinterpret_cast<float*>(windows.start(at.target))) + at.row;
+  }
+  /// The same rows, without their first `bytes`.
+  row_places past(std::int64_t bytes) const {
+    row_places rest = *this;
+    rest.offset += bytes;
+    if (own_rows != nullptr) rest.own_rows += bytes;
+    return rest;
   }
   /// Every address and stride or-ed together, to find their common alignment.
   std::uintptr_t alignment_bits() const {
-    return reinterpret_cast<std::uintptr_t>(own_rows) | reinterpret_cast<std::uintptr_t>(staging) |
-           static_cast<std::uintptr_t>(own_stride | stride | staging_stride | rows_offset | region_offset);
+    return reinterpret_cast<std::uintptr_t>(own_rows) | reinterpret_cast<std::uintptr_t>(base) |
+           static_cast<std::uintptr_t>(own_stride | stride | gap | offset);
   }
 };
+
+/// The rows of one matrix, as those of target 0.
+inline row_places places_of(matrix_view<const std::byte> rows) {
+  return {.self = 0, .own_rows = const_cast<std::byte*>(rows.data), .own_stride = rows.stride};
+}
 
 struct item_addresses {
   const address* all = nullptr;
@@ -118,30 +127,50 @@ struct item_addresses {
   int per_item = 0;
   const std::int32_t* halted = nullptr;  // on a GPU: set after a failure, when the places cannot be trusted
   const std::int32_t* live = nullptr;    // how many of the items count, where the host does not know
+  std::int32_t per_live = 1;  // if it counts groups of items
 
   HMOE_HOST_DEVICE std::int64_t live_items() const {
-    return live == nullptr ? items : smaller<std::int64_t>(items, *live);
+    return live == nullptr ? items : smaller(items, std::int64_t{*live} * per_live);
   }
   HMOE_HOST_DEVICE const address* of(std::int64_t item) const { return all + item * per_item; }
 };
 
-/// Copies each item's bytes to its addresses, `column_offset` bytes into the rows, and its weights to their
-/// values.
-struct scatter_job {
-  item_addresses where;
-  row_places places;
-  matrix_view<const std::byte> source;
-  std::int64_t column_offset = 0;
-  const address* sources = nullptr;  // by item: where its bytes are, if not in `source`
-  std::int64_t inbox_rows = 0;       // that it writes, if they are far fewer than the addresses
-  failed_rows failure{};
+/// One row for each item. With no addresses, item i has row i of target 0.
+struct item_rows {
+  row_places places{};
+  const address* all = nullptr;
 
-  HMOE_HOST_DEVICE const std::byte* source_of(std::int64_t item) const {
-    return sources == nullptr ? source.row(item) : places.row(sources[item]);
+  /// Null for an item that is left out.
+  HMOE_HOST_DEVICE std::byte* of(std::int64_t item) const {
+    const address at = all == nullptr ? address{0, static_cast<std::int32_t>(item)} : all[item];
+    return at.has_row() ? places.row(at) : nullptr;
   }
 };
 
-/// As above, but writes each row as its `coded_layout`. With no addresses, item i goes to staged row i.
+/// Copies each item's bytes to its addresses, and in inboxes its weights to their values.
+struct scatter_job {
+  item_addresses where{};
+  row_places places{};
+  item_rows source{};
+  std::int64_t bytes = 0;
+  std::int64_t rows_written = 0;  // if they are known, and far fewer than the addresses
+  failed_rows failure{};
+  std::int32_t* finished_blocks = nullptr;  // a word that is 0 between jobs, for those with steps afterwards
+};
+
+/// In place of a body that writes a job's addresses.
+struct addresses_ready {
+  HMOE_HOST_DEVICE void operator()(std::int64_t /*choice*/) const {}
+};
+
+/// Runs such a body by itself, for each choice of the live items.
+template <class Backend, class Prepare>
+void prepare_addresses(Backend& on, const item_addresses& where, const Prepare& prepare) {
+  if constexpr (!std::is_same_v<Prepare, addresses_ready>)
+    run(on, limited(each(where.items * where.per_item, prepare), where.live, where.per_item));
+}
+
+/// As a `scatter_job`, but writes each row as its `coded_layout`. With no addresses, item i goes to row i of target 0.
 struct quantize_job {
   item_addresses where;
   row_places places;
@@ -163,23 +192,27 @@ struct decode_job {
   }
 };
 
-/// `output[item]` is the sum of the rows at its addresses, then `addend[item]` if given: in float32, in
+/// An item's output is the sum of the rows at its addresses, and then of `addend[item]` if given: in float32, in
 /// order, each term one fused multiply-add.
 struct gather_job {
+  static constexpr std::int32_t none_wide = INT32_MAX;
+
   item_addresses where;
   row_places places;
-  any_rows output;
-  any_rows addend;
+  item_rows output;
+  std::int64_t width = 0;
+  element_type type = element_type::f32;  // of the terms, the addend and the output, unless they are wide
+  any_rows addend{};
   bool weighted = false;
-  bool wide_staging = false;         // staged rows are float32, and the other terms float16
-  const address* outputs = nullptr;  // by item: where its sum goes, if not to `output`
+  // With float16, the rows of this target and later ones are float32, and so may the output be.
+  std::int32_t first_wide = none_wide;
+  bool wide_output = false;
+  /// Only on the host: each target's rows are first summed apart, and rounded as a message would round them.
+  bool by_target = false;
   failed_rows failure{};
+  std::int32_t* finished_blocks = nullptr;  // as in `scatter_job`
 
-  /// Null for an item that is left out.
-  HMOE_HOST_DEVICE std::byte* output_of(std::int64_t item) const {
-    if (outputs == nullptr) return output.row<std::byte>(item);
-    return outputs[item].has_row() ? places.row(outputs[item]) : nullptr;
-  }
+  HMOE_HOST_DEVICE bool mixed() const { return first_wide != none_wide || wide_output; }
 };
 
 /// Whether partial sums of this type must travel as float32. One may exceed float16's range although the

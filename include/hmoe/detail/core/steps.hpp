@@ -1,4 +1,4 @@
-// The three kinds of step from which routing and planning are written once for both executors.
+// The kinds of step from which routing and planning are written once for both executors.
 //
 // `run(backend, steps...)` does the steps in order, and each sees what the earlier ones wrote. A GPU does a
 // chain of small steps in one launch. Bodies are copyable structs with a HMOE_HOST_DEVICE call operator.
@@ -15,6 +15,13 @@ namespace hmoe::detail {
 /// Calls `body(i)` for every i below `size`, in any order or all at once.
 template <class Body>
 struct each_step {
+  std::int64_t size;
+  Body body;
+};
+
+/// An `each_step` that a GPU always leaves to one block, because it is short or because it waits for peers.
+template <class Body>
+struct few_step {
   std::int64_t size;
   Body body;
 };
@@ -39,42 +46,70 @@ struct rank_step {
   std::int32_t* counts;
 };
 
-/// A step whose items from `*live` on have no effect, so that an executor may leave them out. A scan then
-/// leaves its sums past `*live` unspecified.
+/// Rounds of `phases` phases, until `most_rounds` or a round in which no `body(phase, i)` gives true. Each phase
+/// is a `few_step`.
+template <class Body>
+struct settle_step {
+  std::int64_t size;
+  Body body;
+  std::int32_t phases;
+  std::int32_t most_rounds;
+};
+
+/// A step that ends at `*live * scale` items, if `live` is given and that is before its size.
 template <class Step>
 struct limited_step {
   std::int64_t size;
   Step whole;
   const std::int32_t* live;
+  std::int64_t scale;
 
-  HMOE_HOST_DEVICE Step live_part() const {
-    Step part = whole;
-    part.size = smaller<std::int64_t>(size, *live);
-    return part;
+  HMOE_HOST_DEVICE std::int64_t live_size() const {
+    return live == nullptr ? size : smaller<std::int64_t>(size, *live * scale);
   }
 };
 
 template <class Step>
-limited_step<Step> limited(const Step& step, const std::int32_t* live) {
-  return {step.size, step, live};
+limited_step<Step> limited(const Step& step, const std::int32_t* live, std::int64_t scale = 1) {
+  return {step.size, step, live, scale};
 }
 
-/// Runs tuples of steps, one after another. `small` says that they have few live items, whatever their sizes.
+/// Runs tuples of steps, one after another.
 template <class Backend, class... Tuples>
-void run_all(Backend& on, bool small, const Tuples&... tuples) {
-  std::apply(
-      [&](const auto&... steps) {
-        if (small)
-          run_in_one_block(on, steps...);
-        else
-          run(on, steps...);
-      },
-      std::tuple_cat(tuples...));
+void run_all(Backend& on, const Tuples&... tuples) {
+  std::apply([&](const auto&... steps) { run(on, steps...); }, std::tuple_cat(tuples...));
 }
 
 template <class Body>
 each_step<Body> each(std::int64_t size, const Body& body) {
   return {size, body};
+}
+
+template <class Body>
+few_step<Body> few(std::int64_t size, const Body& body) {
+  return {size, body};
+}
+
+template <class First, class Second>
+struct both_bodies {
+  /// The second step starts in a warp of its own.
+  static constexpr std::int64_t alignment = 32;
+
+  few_step<First> first;
+  std::int64_t second_start;
+  Second second;
+
+  HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
+    if (i < first.size) first.body(i);
+    if (i >= second_start) second(i - second_start);
+  }
+};
+
+/// Two steps that do not depend on each other, so that a GPU waits for their loads together.
+template <class First, class Second>
+few_step<both_bodies<First, Second>> both(const few_step<First>& first, const few_step<Second>& second) {
+  const std::int64_t start = round_up(first.size, both_bodies<First, Second>::alignment);
+  return {second.size == 0 ? first.size : start + second.size, {first, start, second.body}};
 }
 
 template <class Value>
@@ -88,9 +123,11 @@ rank_step<Key> rank_keys(std::int64_t size, std::int32_t bins, const Key& key, s
   return {size, bins, key, ordinals, counts};
 }
 
+/// For values that are not negative.
 struct saturating_add {
   HMOE_HOST_DEVICE std::int32_t operator()(std::int32_t a, std::int32_t b) const {
-    return static_cast<std::int32_t>(smaller<std::int64_t>(std::int64_t{a} + b, INT32_MAX));
+    return static_cast<std::int32_t>(
+        smaller<std::uint32_t>(static_cast<std::uint32_t>(a) + static_cast<std::uint32_t>(b), INT32_MAX));
   }
 };
 

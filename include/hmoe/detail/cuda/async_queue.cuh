@@ -8,23 +8,23 @@
 
 #include <hmoe/detail/cuda/device_io.cuh>
 #include <hmoe/detail/cuda/rows.cuh>
-#include <hmoe/detail/dispatch/transfer_runner.hpp>
+#include <hmoe/detail/dispatch/move/transfer.hpp>
 
 namespace hmoe::detail {
 
 template <class Backend>
 class stream_queue {
  public:
-  stream_queue(rank_context<Backend>& ranks, transfer_runner<Backend>& runner, int max_multiprocessors)
-      : context_(ranks), runner_(runner), backend_(stream_.get(), ranks.memory()) {
+  stream_queue(dispatch_parts<Backend>& parts, int max_multiprocessors)
+      : context_(parts.ranks), parts_(parts), backend_(stream_.get(), context_.memory()) {
     backend_.cap_blocks(max_multiprocessors);
   }
 
-  std::uint64_t submit(const transfer& job) {
+  std::uint64_t submit(const transfer<Backend>& job) {
     forked_.record(context_.backend().stream());
     forked_.hold(stream_.get());
     try {
-      runner_.perform(backend_, job);
+      job.perform(parts_, backend_, job);
     } catch (...) {
       join_after_failure();
       throw;
@@ -61,7 +61,7 @@ class stream_queue {
   }
 
   rank_context<Backend>& context_;
-  transfer_runner<Backend>& runner_;
+  dispatch_parts<Backend>& parts_;
   cuda_stream stream_;
   Backend backend_;
   cuda_event forked_;

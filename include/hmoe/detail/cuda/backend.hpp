@@ -52,6 +52,7 @@ class cuda_backend {
   static constexpr bool host_can_read = false;
   static constexpr bool asynchronous = true;
   static constexpr bool freeing_waits = true;
+  static constexpr bool windows_cross_links = true;
   static constexpr std::int64_t small_step_size = 1024;  // the most threads in a block
 
   cuda_backend(cudaStream_t stream, std::pmr::memory_resource* memory) : stream_(stream), memory_(memory) {
@@ -132,6 +133,11 @@ class cuda_backend {
                     capped() ? block_cap_ : std::int64_t{multiprocessors_} * blocks_per_multiprocessor);
   }
 
+  /// As `blocks_for`, but only as many blocks of `threads` as run at once.
+  std::int64_t wave_for(std::int64_t items, std::int64_t items_per_block, int threads) const {
+    return std::min(blocks_for(items, items_per_block), std::int64_t{multiprocessors_} * (resident_threads / threads));
+  }
+
   /// Keeps grid-stride loops to this many blocks, and so multiprocessors; 0 lifts the cap.
   void cap_blocks(int blocks) { block_cap_ = blocks; }
   bool capped() const { return block_cap_ > 0; }
@@ -141,6 +147,9 @@ class cuda_backend {
   static constexpr int oldest_architecture = 75;
   /// Several waves, so that the scheduler evens out blocks of unequal work.
   static constexpr int blocks_per_multiprocessor = 64;
+
+  /// On a multiprocessor, with the 64 registers that a thread of the largest block may have.
+  static constexpr int resident_threads = 1024;
 
   struct caller {
     explicit caller(const cuda_backend* backend)
@@ -165,7 +174,7 @@ class cuda_backend {
   /// It does not wait for the stream, so a busy one keeps its blocks until the scratch space next grows.
   bool can_free_now() const {
     const relaxed_capture relaxed;
-    return gpu_rank_thread::alone_on_gpu() && idle();
+    return gpu_rank_thread::alone_in_process() && idle();
   }
 
   int attribute(cudaDeviceAttr which) const {

@@ -8,10 +8,13 @@
 
 namespace hmoe::detail {
 
-/// For a grid-stride loop over work for `warps` warps.
-inline launch_shape shape_for_warps(const cuda_backend& backend, std::int64_t warps) {
-  const int threads = backend.capped() ? kernels::most_row_threads : kernels::row_threads;
-  return {.blocks = backend.blocks_for(warps, threads / kernels::warp_size), .threads = threads};
+/// For a loop over work for `warps` warps. When the multiprocessors are capped, each gets one block, as large as a
+/// block can be.
+inline launch_shape shape_for_warps(const cuda_backend& backend, std::int64_t warps, bool one_wave = false) {
+  const int threads = backend.capped() ? kernels::most_block_threads : kernels::row_threads;
+  const int per_block = threads / kernels::warp_size;
+  return {.blocks = one_wave ? backend.wave_for(warps, per_block, threads) : backend.blocks_for(warps, per_block),
+          .threads = threads};
 }
 
 template <class Locate>

@@ -92,28 +92,26 @@ class cuda_io {
     }
   }
 
-  std::tuple<each_step<kernels::post_to_neighbour>, each_step<kernels::await_neighbour>> barrier_steps(
+  std::tuple<few_step<kernels::post_to_neighbour>, few_step<kernels::await_neighbour>> barrier_steps(
       const node_barrier& where) const {
     const auto timeout =
         std::chrono::duration_cast<std::chrono::duration<std::uint64_t, std::nano>>(peers_.timeout());
-    return {each(where.neighbours, kernels::post_to_neighbour{where, halted()}),
-            each(where.neighbours,
+    return {few(where.neighbours, kernels::post_to_neighbour{where, halted()}),
+            few(where.neighbours,
                  kernels::await_neighbour{where, reporter(), neighbour_reports(), timeout.count()})};
   }
 
   void barrier(cuda_backend& on, const node_barrier& where) const {
-    const auto [post, await] = barrier_steps(where);
-    run_in_one_block(on, post, await);
+    run_all(on, barrier_steps(where));
   }
 
-  /// A list without `starts` gives a step that does nothing.
-  each_step<kernels::tag_headers> open_batch(const header_list& sent) const {
-    return each(sent.starts == nullptr ? 0 : sent.count + 1,
-                kernels::tag_headers{sent, words_.data<std::uint64_t>() + batch_count, reporter()});
+  /// An empty list gives a step that does nothing.
+  few_step<kernels::tag_headers> open_batch(const header_list& sent) const {
+    return few(sent.count == 0 ? 0 : sent.count + 1,
+               kernels::tag_headers{sent, words_.data<std::uint64_t>() + batch_count, reporter()});
   }
-  each_step<kernels::check_headers> close_batch(const header_list& received) const {
-    return each(received.starts == nullptr ? 0 : received.count + 1,
-                kernels::check_headers{received, reporter()});
+  few_step<kernels::check_headers> close_batch(const header_list& received) const {
+    return few(received.count == 0 ? 0 : received.count + 1, kernels::check_headers{received, reporter()});
   }
 
   /// Waits for the stream, with the deadline, and throws if its work failed.
@@ -178,7 +176,7 @@ class cuda_io {
 
   /// Inside a call: whether scratch space of earlier calls may be freed. It may wait for the stream.
   bool ready_to_free() {
-    return peers_.size() > 1 && !ever_captured_ && gpu_rank_thread::alone_on_gpu() && stream_drained();
+    return peers_.size() > 1 && !ever_captured_ && gpu_rank_thread::alone_in_process() && stream_drained();
   }
 
   /// Before the memory is freed: waits for the latest call, or else leaves the memory to the deferred list.
@@ -248,8 +246,7 @@ class cuda_io {
     std::uint64_t* const sent = words_.data<std::uint64_t>() + first_tag;
     run(on, each(1, kernels::write_tag{sent, words_.data<std::uint64_t>() + batch_count, reporter()}));
     const int tags = peers_.enqueue(messages, {sent, sent + 1}, on.stream());
-    run_in_one_block(on, each(1, kernels::close_batch{reporter()}),
-                     each(tags, kernels::check_tag{sent + 1, reporter()}));
+    run(on, few(1, kernels::close_batch{reporter()}), few(tags, kernels::check_tag{sent + 1, reporter()}));
   }
 
   void stage(cuda_backend& on, const message_list& messages) {

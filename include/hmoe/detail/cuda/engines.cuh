@@ -8,4 +8,4 @@
 #include <hmoe/detail/cuda/device_io.cuh>
 #include <hmoe/detail/cuda/rows.cuh>
 #include <hmoe/detail/cuda/sharing.hpp>
-#include <hmoe/detail/dispatch/engine_impl.hpp>
+#include <hmoe/detail/dispatch/calls/engine_impl.hpp>

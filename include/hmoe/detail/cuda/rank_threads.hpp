@@ -1,7 +1,7 @@
-// Which threads of this process are ranks on which GPUs.
+// Which threads of this process are ranks on GPUs.
 //
-// Freeing GPU memory waits for the GPU, and freeing pinned memory may wait for all of them. Where another
-// thread's kernel could be waiting there for the caller, memory must not be freed in the middle of a job.
+// Freeing memory waits for its GPU, and may wait for every GPU that has peer access to it. Where another thread's
+// kernel could be waiting there for the caller, memory must not be freed in the middle of a job.
 #pragma once
 
 #include <algorithm>
@@ -10,11 +10,10 @@
 #include <vector>
 
 #include <hmoe/detail/core/process.hpp>
-#include <hmoe/detail/cuda/runtime.hpp>
 
 namespace hmoe::detail {
 
-/// While it lives, the thread that made it counts as a rank on the current GPU.
+/// While it lives, the thread that made it counts as a rank.
 class gpu_rank_thread {
  public:
   gpu_rank_thread() {
@@ -30,14 +29,12 @@ class gpu_rank_thread {
     std::erase(known.ranks, this);
   }
 
-  /// Whether no other thread is a rank on the current GPU.
-  static bool alone_on_gpu() {
-    const int device = current_device();
-    return no_other([&](const gpu_rank_thread& rank) { return rank.device_ == device; });
-  }
-  /// Whether no other thread is a rank on any GPU.
+  /// Whether no other thread is a rank.
   static bool alone_in_process() {
-    return no_other([](const gpu_rank_thread& /*rank*/) { return true; });
+    registry& known = process_wide<registry>();
+    const std::lock_guard lock(known.mutex);
+    return std::ranges::all_of(known.ranks,
+                               [](const gpu_rank_thread* rank) { return rank->thread_ == std::this_thread::get_id(); });
   }
 
  private:
@@ -46,17 +43,7 @@ class gpu_rank_thread {
     std::vector<const gpu_rank_thread*> ranks;
   };
 
-  template <class Counts>
-  static bool no_other(const Counts& counts) {
-    registry& known = process_wide<registry>();
-    const std::lock_guard lock(known.mutex);
-    return std::ranges::none_of(known.ranks, [&](const gpu_rank_thread* rank) {
-      return rank->thread_ != std::this_thread::get_id() && counts(*rank);
-    });
-  }
-
   std::thread::id thread_ = std::this_thread::get_id();
-  int device_ = current_device();
 };
 
 }  // namespace hmoe::detail

@@ -36,35 +36,53 @@ void with_pack(element_type type, std::uintptr_t addresses, const Visitor& visit
 template <class Backend>
 concept is_cuda = std::is_same_v<Backend, cuda_backend>;
 
-template <class Word, is_cuda Backend>
-void scatter_words(Backend& backend, const scatter_job& job) {
-  const std::int64_t pieces =
-      ceil_div(job.source.columns / std::int64_t{sizeof(Word)}, kernels::lane_words<Word>::warp_words);
-  backend.template launch<&kernels::scatter_rows<Word>>(shape_for_warps(backend, job.where.items * pieces),
-                                                        job, pieces);
+/// A job has a block even with no items, for its steps or its NaN. One whose blocks count themselves off, or whose
+/// items may be far fewer than their bound, is one wave.
+template <class Job>
+launch_shape shape_for_job(const cuda_backend& backend, const Job& job, std::int64_t warps_per_item, bool has_steps) {
+  const std::int64_t least = has_steps || job.failure.rows.rows > 0 ? 1 : 0;
+  return shape_for_warps(backend, larger(job.where.items * warps_per_item, least), has_steps || job.where.live != nullptr);
 }
 
-template <is_cuda Backend>
-void scatter_rows(Backend& backend, const scatter_job& job) {
+/// Its blocks count themselves off only if the steps have anything to do.
+template <class Job, class... Steps>
+Job followed_by(Job job, const Steps&... afterwards) {
+  if (((threads_for(afterwards) == 0) && ...)) job.finished_blocks = nullptr;
+  return job;
+}
+
+template <class Word, is_cuda Backend, class Prepare, class... Steps>
+void scatter_words(Backend& backend, const scatter_job& asked, const Prepare& prepare, const Steps&... afterwards) {
+  const scatter_job job = followed_by(asked, afterwards...);
+  const auto pieces = static_cast<std::uint32_t>(larger<std::int64_t>(
+      ceil_div(job.bytes / std::int64_t{sizeof(Word)}, kernels::lane_words<Word>::warp_words), 1));
+  backend.template launch<&kernels::scatter_rows<Word, Prepare, kernels::step_chain<Steps...>>>(
+      shape_for_job(backend, job, pieces, job.finished_blocks != nullptr), job, pieces, prepare, chain_of(~0U, afterwards...));
+}
+
+/// Only rows of whole 16-byte words share a launch with the rest, so that there are few kernels to compile.
+template <is_cuda Backend, class Prepare = addresses_ready, class... Steps>
+void scatter_rows(Backend& backend, const scatter_job& job, const Prepare& prepare = {}, const Steps&... afterwards) {
   const std::uintptr_t addresses =
-      job.places.alignment_bits() | alignment_bits(job.source) | job.column_offset;
-  if (addresses % sizeof(uint4) == 0)
-    scatter_words<uint4>(backend, job);
-  else if (addresses % sizeof(std::uint32_t) == 0)
-    scatter_words<std::uint32_t>(backend, job);
+      job.places.alignment_bits() | job.source.places.alignment_bits() | static_cast<std::uintptr_t>(job.bytes);
+  if (addresses % sizeof(uint4) == 0) return scatter_words<uint4>(backend, job, prepare, afterwards...);
+  prepare_addresses(backend, job.where, prepare);
+  if (addresses % sizeof(std::uint32_t) == 0)
+    scatter_words<std::uint32_t>(backend, job, addresses_ready{});
   else if (addresses % sizeof(std::uint16_t) == 0)
-    scatter_words<std::uint16_t>(backend, job);
+    scatter_words<std::uint16_t>(backend, job, addresses_ready{});
   else
-    scatter_words<std::uint8_t>(backend, job);
+    scatter_words<std::uint8_t>(backend, job, addresses_ready{});
+  if constexpr (sizeof...(Steps) > 0) run(backend, afterwards...);
 }
 
 template <is_cuda Backend>
-void scatter_rows(Backend& backend, const quantize_job& job) {
+void quantize_rows(Backend& backend, const quantize_job& job) {
   const bool aligned = alignment_bits(job.source.bytes()) % kernels::widest_load == 0;
   with_format(job.format, [&]<class Format>(Format) {
-    const std::int64_t spans = ceil_div(job.source.width, kernels::quantized_span<Format>);
+    const auto spans = static_cast<std::uint32_t>(ceil_div(job.source.width, kernels::quantized_span<Format>));
     backend.template launch<&kernels::quantize_rows<Format>>(
-        shape_for_warps(backend, job.where.items * spans), job, spans, aligned);
+        shape_for_job(backend, job, spans, false), job, spans, aligned);
   });
 }
 
@@ -75,50 +93,41 @@ void decode_rows(Backend& backend, const decode_job& job) {
   });
 }
 
-/// Calls `launch(std::type_identity<Sum>{}, pieces)` with the lane's sum that suits the job.
-template <class Launch>
-void with_sum(const gather_job& job, const Launch& launch) {
-  const std::uintptr_t addresses =
-      job.places.alignment_bits() | alignment_bits(job.output.bytes()) | alignment_bits(job.addend.bytes());
-  if (job.wide_staging) {
-    const std::int64_t pieces = ceil_div(job.output.width, kernels::wide_piece_columns);
-    // Float32 output may be whole packs where the float16 terms are not.
-    if (addresses % kernels::widest_load == 0 && job.output.width % kernels::wide_lane_columns == 0)
-      launch(std::type_identity<kernels::wide_lane_sum<true>>{}, pieces);
-    else
-      launch(std::type_identity<kernels::wide_lane_sum<false>>{}, pieces);
-    return;
+template <class Sum, is_cuda Backend, class... Steps>
+void gather_pieces(Backend& backend, const gather_job& job, std::int64_t pieces, const Steps&... afterwards) {
+  if constexpr (!Sum::is_aligned && sizeof...(Steps) > 0) {
+    gather_pieces<Sum>(backend, job, pieces);
+    run(backend, afterwards...);
+  } else {
+    const gather_job whole = followed_by(job, afterwards...);
+    backend.template launch<&kernels::gather_rows<Sum, kernels::step_chain<Steps...>>>(
+        shape_for_job(backend, job, pieces, whole.finished_blocks != nullptr), whole, static_cast<std::uint32_t>(pieces),
+        chain_of(~0U, afterwards...));
   }
-  const std::int64_t pieces = ceil_div(job.output.row_bytes(), kernels::gathered_piece_bytes);
-  with_pack(job.output.type, addresses, [&]<class T, bool Aligned>(T, std::bool_constant<Aligned>) {
-    launch(std::type_identity<kernels::lane_sum<T, Aligned>>{}, pieces);
-  });
-}
-
-template <is_cuda Backend>
-void gather_rows(Backend& backend, const gather_job& job) {
-  with_sum(job, [&]<class Sum>(std::type_identity<Sum>, std::int64_t pieces) {
-    backend.template launch<&kernels::gather_rows<Sum>>(shape_for_warps(backend, job.where.items * pieces),
-                                                        job, pieces);
-  });
 }
 
 template <is_cuda Backend, class... Steps>
-void gather_rows(Backend& backend, const gather_job& job, std::int32_t* finished_blocks,
-                 const Steps&... afterwards) {
-  with_sum(job, [&]<class Sum>(std::type_identity<Sum>, std::int64_t pieces) {
-    backend.template launch<&kernels::gather_rows_then<Sum, Steps...>>(
-        shape_for_warps(backend, larger<std::int64_t>(job.where.items * pieces, 1)), job, pieces,
-        finished_blocks, afterwards...);
+void gather_rows(Backend& backend, const gather_job& job, const Steps&... afterwards) {
+  const std::int64_t row_bytes = job.width * size_of(job.type);
+  const std::uintptr_t addresses = job.places.alignment_bits() | job.output.places.alignment_bits() |
+                                   alignment_bits(job.addend.bytes()) | static_cast<std::uintptr_t>(row_bytes);
+  with_pack(job.type, addresses, [&]<class T, bool Aligned>(T, std::bool_constant<Aligned>) {
+    if (job.mixed()) {
+      gather_pieces<kernels::wide_lane_sum<Aligned>>(backend, job, ceil_div(job.width, kernels::wide_piece_columns), afterwards...);
+    } else {
+      gather_pieces<kernels::lane_sum<T, Aligned>>(backend, job, ceil_div(row_bytes, kernels::gathered_piece_bytes), afterwards...);
+    }
   });
 }
 
 template <is_cuda Backend>
 void weigh_rows(Backend& backend, const weigh_job& job) {
+  const std::int64_t warps = ceil_div(job.rows.row_bytes(), kernels::piece_bytes);
+  const launch_shape shape{.blocks = backend.blocks_for(job.rows.rows, 1),
+                           .threads = static_cast<int>(smaller<std::int64_t>(warps * kernels::warp_size, kernels::row_threads))};
   with_pack(job.rows.type, alignment_bits(job.rows.bytes()) | alignment_bits(job.others.bytes()),
             [&]<class T, bool Aligned>(T, std::bool_constant<Aligned>) {
-              backend.template launch<&kernels::weigh_rows<T, Aligned>>(
-                  shape_for_warps(backend, job.rows.rows), job);
+              backend.template launch<&kernels::weigh_rows<T, Aligned>>(shape, job);
             });
 }
 

@@ -2,14 +2,11 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <span>
 
-#include <hmoe/core/row_format.hpp>
 #include <hmoe/detail/values/definitions.hpp>
 #include <hmoe/detail/values/element_type.hpp>
 #include <hmoe/dispatch/options.hpp>
-#include <hmoe/dispatch/placement.hpp>
 #include <hmoe/dispatch/reports.hpp>
 
 namespace hmoe::detail {
@@ -19,7 +16,6 @@ HMOE_DETAIL_INLINE memory_needs measure_memory(const dispatcher_options& options
 
 HMOE_DETAIL_INLINE layer_traffic measure_traffic(const dispatcher_options& options, element_type type,
                                                  std::span<const matrix_view<const std::int32_t>> ids_of_rank,
-                                                 const std::optional<placement>& table, dispatch_path path,
-                                                 row_format out, row_format back);
+                                                 const traffic_options& query);
 
 }  // namespace hmoe::detail

@@ -13,18 +13,18 @@
 #include <utility>
 #include <vector>
 
-#include <hmoe/detail/dispatch/transfer_runner.hpp>
+#include <hmoe/detail/dispatch/move/transfer.hpp>
 
 namespace hmoe::detail {
 
 template <class Backend>
 class thread_queue {
  public:
-  thread_queue(rank_context<Backend>& ranks, transfer_runner<Backend>& runner, int /*max_multiprocessors*/)
-      : context_(ranks),
-        runner_(runner),
-        backend_(1, ranks.backend().avx2(), ranks.backend().memory()),
-        threaded_(ranks.size() == 1 || ranks.peers().features().any_thread) {}
+  thread_queue(dispatch_parts<Backend>& parts, int /*max_multiprocessors*/)
+      : context_(parts.ranks),
+        parts_(parts),
+        backend_(1, context_.backend().avx2(), context_.backend().memory()),
+        threaded_(context_.size() == 1 || context_.peers().features().any_thread) {}
   thread_queue(const thread_queue&) = delete;
   thread_queue& operator=(const thread_queue&) = delete;
   ~thread_queue() { close(); }
@@ -47,9 +47,9 @@ class thread_queue {
   }
 
   /// Returns a ticket to wait for. If the transport allows no other thread, the work is done here and now.
-  std::uint64_t submit(const transfer& job) {
+  std::uint64_t submit(const transfer<Backend>& job) {
     if (!threaded_ || order().inherited()) {
-      runner_.perform(context_.backend(), job);
+      job.perform(parts_, context_.backend(), job);
       return 0;
     }
     if (!worker_) start_worker();
@@ -89,7 +89,7 @@ class thread_queue {
 
   /// Its ticket is the next turn, which comes when it has ended.
   struct queued {
-    transfer job;
+    transfer<Backend> job;
     std::uint64_t turn;
   };
 
@@ -121,7 +121,7 @@ class thread_queue {
       order().await_turn(next.turn);
       context_.peers().set_background(true);
       try {
-        runner_.perform(backend_, next.job);
+        next.job.perform(parts_, backend_, next.job);
       } catch (...) {
         if (first_failed_ == no_ticket) {
           failure_ = std::current_exception();
@@ -134,7 +134,7 @@ class thread_queue {
   }
 
   rank_context<Backend>& context_;
-  transfer_runner<Backend>& runner_;
+  dispatch_parts<Backend>& parts_;
   Backend backend_;
   bool threaded_;
   std::uint64_t submitted_ = 0;

@@ -46,6 +46,7 @@ class host_backend {
   static constexpr bool host_can_read = true;
   static constexpr bool asynchronous = false;
   static constexpr bool freeing_waits = false;
+  static constexpr bool windows_cross_links = false;
   static constexpr std::int64_t small_step_size = 1;
 
   host_backend(int threads, bool vectorize, std::pmr::memory_resource* memory)

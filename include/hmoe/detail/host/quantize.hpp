@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -31,7 +32,7 @@ class row_quantizer {
         whole_(coded_layout::of<Format>(job.source.width)) {}
 
   void send(std::int64_t item, bool stream) {
-    const address only{address::staged, static_cast<std::int32_t>(item)};
+    const address only{0, static_cast<std::int32_t>(item)};
     const std::span<const address> addresses =
         job_.where.all == nullptr ? std::span(&only, 1) : addresses_of(job_.where, item);
     if (std::ranges::none_of(addresses, &address::has_row)) return;
@@ -42,7 +43,7 @@ class row_quantizer {
     // A row's first and last cache lines are shared with its neighbours, so they cannot be written past the
     // cache.
     for (const address at : addresses) {
-      if (!stream || !at.in_inbox()) continue;
+      if (!stream || !at.has_row()) continue;
       __builtin_prefetch(job_.places.row(at), 1);
       __builtin_prefetch(job_.places.row(at) + whole_.bytes() - 1, 1);
     }
@@ -56,12 +57,12 @@ class row_quantizer {
       for (const address at : addresses) {
         if (!at.has_row()) continue;
         std::byte* const row = job_.places.row(at);
-        if (at.in_inbox()) *job_.places.value(at) = at.weight;
+        if (job_.places.in_inboxes()) *job_.places.value(at) = at.weight;
         if (width <= coded_stretch) {
-          math_.copy(row, coded_.data(), part.bytes(), stream && at.in_inbox());
+          math_.copy(row, coded_.data(), part.bytes(), stream);
           continue;
         }
-        math_.copy(row + before.code_bytes, coded_.data(), part.code_bytes, stream && at.in_inbox());
+        math_.copy(row + before.code_bytes, coded_.data(), part.code_bytes, stream);
         std::memcpy(row + whole_.scales_offset() + before.scale_bytes, &coded_[part.scales_offset()],
                     part.scale_bytes);
         if constexpr (scales_rows<Format>)
@@ -153,9 +154,11 @@ class row_quantizer {
       std::array<std::byte, coded_layout::of<Format>(coded_stretch).bytes()> coded_{};
 };
 
-inline void scatter_rows(host_backend& backend, const quantize_job& job) {
+// The backend is a template parameter so that only programs that use a format compile them.
+template <std::same_as<host_backend> Backend>
+void quantize_rows(Backend& backend, const quantize_job& job) {
   if (job.failure.fill_if(nullptr, 0, 1)) return;
-  const bool stream = worth_streaming(job.where.items * job.where.per_item,
+  const bool stream = job.places.in_inboxes() && worth_streaming(job.where.items * job.where.per_item,
                                       coded_layout::of(job.format, job.source.width).bytes());
   parallel_runs(backend, job.where.items, grain_for(job.source.row_bytes()),
                 [&](std::int64_t first, std::int64_t last) {
@@ -176,7 +179,7 @@ void decode_run(const row_math& math, const decode_job& job, std::int64_t first_
   std::array<float, 1 << code::bits> meanings{};
   for (std::uint32_t i = 0; i < meanings.size(); ++i) meanings[i] = code::decode(i);
   std::array<float, stretch> values{};
-  const term decoded{reinterpret_cast<const std::byte*>(values.data()), 1, false};
+  const term decoded{reinterpret_cast<const std::byte*>(values.data()), 1, false, false};
   for (std::int64_t row = first_row; row < last_row; ++row) {
     const std::byte* const codes = job.source.codes.row(row);
     for (std::int64_t first = 0; first < job.output.width; first += stretch) {
@@ -192,7 +195,8 @@ void decode_run(const row_math& math, const decode_job& job, std::int64_t first_
   }
 }
 
-inline void decode_rows(host_backend& backend, const decode_job& job) {
+template <std::same_as<host_backend> Backend>
+void decode_rows(Backend& backend, const decode_job& job) {
   const row_math math(backend);
   parallel_runs(backend, job.output.rows, grain_for(job.output.row_bytes()),
                 [&](std::int64_t first, std::int64_t last) {

@@ -81,6 +81,13 @@ HMOE_DETAIL_AVX2 inline void store_alternate(bfloat16* to, __m256 even, __m256 o
                       _mm256_or_si256(to_bfloat16(even), _mm256_slli_epi32(to_bfloat16(odd), half_bits)));
 }
 
+/// For float32 and bfloat16. A NaN must have nothing in its lower half, which rounding could carry out of it.
+template <class T>
+HMOE_DETAIL_AVX2 inline __m256 rounded_to(__m256 values) {
+  if constexpr (std::is_same_v<T, float>) return values;
+  return _mm256_castsi256_ps(_mm256_slli_epi32(shift_to_nearest_even<half_bits>(_mm256_castps_si256(values)), half_bits));
+}
+
 /// `row_lanes` floats. Named, because compilers keep an array in memory unless they unroll its loops.
 struct lanes {
   __m256 a, b, c, d;
@@ -116,6 +123,14 @@ struct lanes {
     c = _mm256_fmadd_ps(x.c, y.c, c);
     d = _mm256_fmadd_ps(x.d, y.d, d);
   }
+  /// Adds the values once they have been rounded to `T`.
+  template <class T>
+  HMOE_DETAIL_AVX2 void add_as(const lanes& x) {
+    a = _mm256_add_ps(a, rounded_to<T>(x.a));
+    b = _mm256_add_ps(b, rounded_to<T>(x.b));
+    c = _mm256_add_ps(c, rounded_to<T>(x.c));
+    d = _mm256_add_ps(d, rounded_to<T>(x.d));
+  }
 };
 static_assert(sizeof(lanes) == sizeof(lane_sums));
 
@@ -132,25 +147,30 @@ HMOE_DETAIL_AVX2 inline void add_term(lanes& sums, const term& next, std::int64_
     sums.add_product(lanes::all(next.weight), lanes::read(row));
 }
 
-template <class T, bool Mixed, class Output>
+template <class T, sum_kind Kind, class Output>
 HMOE_DETAIL_AVX2 void sum_rows(const term* terms, int count, std::int64_t width, Output* output) {
-  constexpr bool alternates = !Mixed && std::is_same_v<T, bfloat16> && std::is_same_v<Output, bfloat16>;
+  constexpr bool alternates = std::is_same_v<T, bfloat16> && std::is_same_v<Output, bfloat16>;
   std::int64_t first = 0;
   for (; first + row_lanes <= width; first += row_lanes) {
     __builtin_prefetch(reinterpret_cast<const char*>(output + first) + 2 * prefetch_bytes, 1);
     lanes sums = lanes::all(sum_start);
+    [[maybe_unused]] lanes total = sums;
     for (int i = 0; i < count; ++i) {
-      if (Mixed && terms[i].wide)
+      if (Kind == sum_kind::mixed && terms[i].wide)
         add_term<float>(sums, terms[i], first);
       else
         add_term<T, alternates>(sums, terms[i], first);
+      if (Kind != sum_kind::by_runs || !terms[i].ends_run) continue;
+      total.add_as<partial_sum<T>>(sums);
+      sums = lanes::all(sum_start);
     }
+    if constexpr (Kind == sum_kind::by_runs) sums = total;
     if constexpr (alternates)
       sums.write_alternate(output + first);
     else
       sums.write(output + first);
   }
-  detail::sum_rows<T, Mixed>(terms, count, first, width, output);
+  detail::sum_rows<T, Kind>(terms, count, first, width, output);
 }
 
 template <class T>

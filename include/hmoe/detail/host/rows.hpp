@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <limits>
 #include <span>
 #include <utility>
 #include <vector>
@@ -24,12 +26,12 @@ class row_math {
  public:
   explicit row_math(const host_backend& backend) : avx2_(backend.avx2()) {}
 
-  template <class T, bool Mixed = false, class Output>
+  template <class T, sum_kind Kind = sum_kind::plain, class Output>
   void sum(const term* terms, int count, std::int64_t width, Output* output) const {
 #ifdef HMOE_DETAIL_AVX2
-    if (avx2_) return avx2_rows::sum_rows<T, Mixed>(terms, count, width, output);
+    if (avx2_) return avx2_rows::sum_rows<T, Kind>(terms, count, width, output);
 #endif
-    sum_rows<T, Mixed>(terms, count, 0, width, output);
+    sum_rows<T, Kind>(terms, count, 0, width, output);
   }
 
   template <class T>
@@ -74,69 +76,88 @@ inline std::span<const address> addresses_of(const item_addresses& where, std::i
   return {where.of(item), static_cast<std::size_t>(where.per_item)};
 }
 
-inline void scatter_rows(host_backend& backend, const scatter_job& job) {
+inline void copy_items(host_backend& backend, const scatter_job& job) {
   if (job.failure.fill_if(nullptr, 0, 1)) return;
   const row_math math(backend);
-  const std::int64_t bytes = job.source.columns;
+  const bool to_inboxes = job.places.in_inboxes();
   const bool stream =
-      worth_streaming(job.inbox_rows != 0 ? job.inbox_rows : job.where.items * job.where.per_item, bytes);
-  parallel_runs(backend, job.where.live_items(), grain_for(bytes * job.where.per_item),
+      to_inboxes && worth_streaming(job.rows_written != 0 ? job.rows_written : job.where.items * job.where.per_item, job.bytes);
+  parallel_runs(backend, job.where.live_items(), grain_for(job.bytes * job.where.per_item),
                 [&](std::int64_t first, std::int64_t last) {
                   for (std::int64_t item = first; item < last; ++item) {
-                    const std::byte* coming = job.source_of(std::min(item + 1, last - 1));
+                    const std::byte* const source = job.source.of(item);
+                    const std::byte* coming = job.source.of(std::min(item + 1, last - 1));
                     for (const address at : addresses_of(job.where, item)) {
-                      if (at.has_row())
-                        math.copy(job.places.row(at) + job.column_offset, job.source_of(item), bytes,
-                                  stream && at.in_inbox(), std::exchange(coming, nullptr));
-                      if (at.in_inbox()) *job.places.value(at) = at.weight;
+                      if (!at.has_row()) continue;
+                      math.copy(job.places.row(at), source, job.bytes, stream, std::exchange(coming, nullptr));
+                      if (to_inboxes) *job.places.value(at) = at.weight;
                     }
                   }
-                  row_math::finish_copies();
+                  if (stream) row_math::finish_copies();
                 });
 }
 
-template <class T>
-void gather_item(const row_math& math, const gather_job& job, std::int64_t item, term* terms) {
-  T* const output = reinterpret_cast<T*>(job.output_of(item));
-  if (output == nullptr) return;
-  const std::int64_t width = job.output.width;
-  int count = 0;
-  for (const address at : addresses_of(job.where, item)) {
-    if (at.target == address::failed) {
-      std::fill_n(output, width, T(failed_value()));
-      return;
-    }
-    if (at.has_row()) terms[count++] = {job.places.row(at), job.weighted ? at.weight : 1.0F, !at.in_inbox()};
-  }
-  if (job.addend.data != nullptr) terms[count++] = {job.addend.row<std::byte>(item), 1.0F, false};
-  if (count == 0)
-    std::fill_n(output, width, T(0.0F));
-  else if (job.wide_staging)
-    math.sum<float16, true>(terms, count, width, output);
-  else
-    math.sum<T>(terms, count, width, output);
+template <class Prepare = addresses_ready, class... Steps>
+void scatter_rows(host_backend& backend, const scatter_job& job, const Prepare& prepare = {}, const Steps&... afterwards) {
+  prepare_addresses(backend, job.where, prepare);
+  copy_items(backend, job);
+  run(backend, afterwards...);
 }
 
-inline void gather_rows(host_backend& backend, const gather_job& job) {
+/// Lists an item's terms, and gives how many there are, or -1 if one has failed.
+inline int terms_of_item(const gather_job& job, std::int64_t item, term* terms) {
+  const std::span<const address> all = addresses_of(job.where, item);
+  int count = 0;
+  for (auto at = all.begin(); at != all.end(); ++at) {
+    if (at->target == address::failed) return -1;
+    if (!at->has_row() || (job.by_target && std::ranges::count(all.begin(), at, at->target, &address::target) > 0)) continue;
+    for (auto same = at; same != (job.by_target ? all.end() : at + 1); ++same) {
+      if (same->target != at->target) continue;
+      // Every NaN weight counts as the plain one, as the vector code's rounding needs.
+      const float weight = std::isnan(same->weight) ? std::numeric_limits<float>::quiet_NaN() : same->weight;
+      terms[count++] = {job.places.row(*same), job.weighted ? weight : 1.0F, same->target >= job.first_wide, false};
+    }
+    terms[count - 1].ends_run = true;
+  }
+  if (job.addend.data != nullptr) terms[count++] = {job.addend.row<std::byte>(item), 1.0F, false, true};
+  return count;
+}
+
+template <class T, class Output>
+void gather_item(const row_math& math, const gather_job& job, std::int64_t item, term* terms) {
+  auto* const output = reinterpret_cast<Output*>(job.output.of(item));
+  if (output == nullptr) return;
+  const int count = terms_of_item(job, item, terms);
+  constexpr sum_kind usual = needs_wide_partial_sums(type_of<T>) ? sum_kind::mixed : sum_kind::plain;
+  if (count <= 0)
+    std::fill_n(output, job.width, Output(count < 0 ? failed_value() : 0.0F));
+  else if (job.by_target)
+    math.sum<T, sum_kind::by_runs>(terms, count, job.width, output);
+  else
+    math.sum<T, usual>(terms, count, job.width, output);
+}
+
+inline void sum_items(host_backend& backend, const gather_job& job) {
   if (job.failure.fill_if(nullptr, 0, 1)) return;
   const row_math math(backend);
-  parallel_runs(backend, job.where.live_items(), grain_for(job.output.row_bytes() * job.where.per_item),
+  parallel_runs(backend, job.where.live_items(), grain_for(job.width * size_of(job.type) * job.where.per_item),
                 [&](std::int64_t first, std::int64_t last) {
                   // Only the sum of an expert's replicas can have more terms than a token has choices.
                   std::array<term, limits::top_k + 1> few;
                   std::vector<term> many(job.where.per_item > limits::top_k ? job.where.per_item + 1 : 0);
                   term* const terms = many.empty() ? few.data() : many.data();
-                  with_element(job.output.type, [&]<class T>(T) {
-                    for (std::int64_t item = first; item < last; ++item)
-                      gather_item<T>(math, job, item, terms);
-                  });
+                  for (std::int64_t item = first; item < last; ++item) {
+                    if (job.wide_output)
+                      gather_item<float16, float>(math, job, item, terms);
+                    else
+                      with_element(job.type, [&]<class T>(T) { gather_item<T, T>(math, job, item, terms); });
+                  }
                 });
 }
 
 template <class... Steps>
-void gather_rows(host_backend& backend, const gather_job& job, const std::int32_t* /*finished_blocks*/,
-                 const Steps&... afterwards) {
-  if (job.where.items > 0) gather_rows(backend, job);
+void gather_rows(host_backend& backend, const gather_job& job, const Steps&... afterwards) {
+  sum_items(backend, job);
   run(backend, afterwards...);
 }
 
@@ -149,7 +170,7 @@ inline void weigh_rows(host_backend& backend, const weigh_job& job) {
                       T* const row = job.rows.row<T>(i);
                       if (job.dots != nullptr)
                         job.dots[i] = math.dot(row, job.others.row<T>(i), job.rows.width);
-                      const term scaled{job.rows.row<std::byte>(i), job.weights[i], false};
+                      const term scaled{job.rows.row<std::byte>(i), job.weights[i], false, false};
                       math.sum<T>(&scaled, 1, job.rows.width, row);
                     }
                   });

@@ -23,7 +23,7 @@ struct list_terms {
   std::int32_t narrow;
 
   HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
-    addresses[i] = {i < narrow ? 0 : +address::staged, static_cast<std::int32_t>(i - narrow)};
+    addresses[i] = {i < narrow ? 0 : 1, static_cast<std::int32_t>(i - narrow)};
   }
 };
 
@@ -174,13 +174,18 @@ class expert_mover {
       // An expert's weights may be wider than any token.
       for (std::int64_t first = 0; first < width; first += limits::width) {
         const std::int64_t count = std::min(limits::width, width - first);
-        const row_places places{.staging = wide.columns(first, count).data,
-                                .staging_stride = wide.stride,
+        const row_places places{.base = wide.columns(first, count).data,
+                                .stride = wide.stride,
+                                .self = 0,
                                 .own_rows = narrow.columns(first, count).data,
                                 .own_stride = narrow.stride};
-        gather_rows(
-            on, gather_job{
-                    where, places, output.columns(first, count), {}, false, needs_wide_partial_sums(type)});
+        gather_rows(on, gather_job{.where = where,
+                                   .places = places,
+                                   .output = {places_of(output.columns(first, count).bytes())},
+                                   .width = count,
+                                   .type = type,
+                                   .first_wide = needs_wide_partial_sums(type) ? 1 : gather_job::none_wide,
+                                   .wide_output = total.wide});
       }
     }
   }

@@ -1,91 +1,123 @@
-// A placement as flat tables that kernels read, and the rule that spreads an expert's tokens over its
-// replicas.
+// A placement as flat tables that kernels read. Here every rank counts as having the most slots that any may
+// have, so a slot's number says whose it is.
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <span>
-#include <utility>
 #include <vector>
 
 #include <hmoe/core/topology.hpp>
+#include <hmoe/detail/core/memory.hpp>
 #include <hmoe/dispatch/placement.hpp>
 
 namespace hmoe::detail {
 
-struct slot_map {
-  std::int32_t ranks = 0;
-  std::int32_t slots = 0;
-  std::int32_t replicated_count = 0;
-  const std::int32_t* first_replica = nullptr;  // by expert, into `replica_slot`
-  const std::int32_t* replica_slot = nullptr;
-  const std::int32_t* slot_rank = nullptr;
-  const std::int32_t* first_slot = nullptr;  // by rank
-  const std::int32_t* replicated = nullptr;  // the experts that have several slots
-  const std::int32_t* node_first = nullptr;  // by rank, into `node_ranks`
-  const std::int32_t* node_last = nullptr;
-  const std::int32_t* node_ranks = nullptr;
-  const std::int32_t* first_leftover = nullptr;  // by replicated expert: which replica takes an odd row first
+struct alignas(2 * sizeof(std::int32_t)) expert_slots {
+  std::int32_t first;  // the only slot, or the first of its entries in `slot_map::replica_slot`
+  std::int32_t replicas;
+};
 
-  static std::int64_t most_words(std::int64_t experts, std::int64_t slots, std::int64_t ranks) {
-    return 3 * experts + 2 * slots + 4 * ranks + 2;
+struct replicated_expert {
+  expert_slots slots;
+  std::int32_t phase;  // experts of one phase share no rank, so their loads can be levelled at once
+};
+
+struct slot_map {
+  std::uint32_t slots_per_rank = 1;
+  std::int32_t ranks = 0;
+  std::int32_t replicated_count = 0;
+  std::int32_t replica_count = 0;  // the slots of those experts
+  std::int32_t phases = 0;
+  const expert_slots* experts = nullptr;
+  const replicated_expert* replicated = nullptr;
+  const std::int32_t* replica_slot = nullptr;  // each expert's are in the order of their nodes
+  const std::int32_t* node_of = nullptr;       // by rank
+
+  HMOE_HOST_DEVICE std::int32_t rank_of(std::int32_t slot) const {
+    return static_cast<std::int32_t>(static_cast<std::uint32_t>(slot) / slots_per_rank);
+  }
+};
+
+/// A map's memory. Its layout is the same for every placement, so that a map of an earlier one still reads valid
+/// tables. With no base it only measures.
+class slot_tables {
+ public:
+  slot_tables(std::byte* base, std::int64_t experts, std::int32_t slots_per_rank, int ranks)
+      : slots_per_rank_(slots_per_rank) {
+    array_layout memory(base);
+    experts_ = memory.take<expert_slots>(experts);
+    replicated_ = memory.take<replicated_expert>(most_replicas(experts, slots_per_rank, ranks) / 2);
+    replica_slot_ = memory.take<std::int32_t>(most_replicas(experts, slots_per_rank, ranks));
+    node_of_ = memory.take<std::int32_t>(ranks);
+    bytes_ = memory.used();
   }
 
-  /// Writes the tables to `words`, and gives a map that reads them at `copy`. Their places depend only on
-  /// `most_slots`, so that a map of an earlier placement still reads valid tables.
-  static slot_map write(const placement& where, const topology& nodes, std::int64_t most_slots,
-                        std::int32_t* words, const std::int32_t* copy) {
-    slot_map map{.ranks = where.ranks(), .slots = static_cast<std::int32_t>(where.slots().size())};
-    std::int64_t used = 0;
-    const auto take = [&](const std::int32_t*& field, std::int64_t count) {
-      field = copy + used;
-      used += count;
-      return words + (used - count);
-    };
-    // Filled from each expert's end, so that the counters finish as the starts.
-    std::int32_t* const first_replica = take(map.first_replica, where.experts() + 1);
-    std::int32_t* const replica_slot = take(map.replica_slot, most_slots);
-    std::int32_t* const replicated = take(map.replicated, where.experts());
-    for (std::int32_t expert = 0, total = 0; expert < where.experts(); ++expert) {
-      first_replica[expert] = total += where.replicas_of(expert);
-      if (where.replicas_of(expert) > 1) replicated[map.replicated_count++] = expert;
+  /// Each slot beyond one for each expert makes at most two replicas.
+  static std::int64_t most_replicas(std::int64_t experts, std::int64_t slots_per_rank, int ranks) {
+    return 2 * (slots_per_rank * ranks - experts);
+  }
+  std::int64_t bytes() const { return bytes_; }
+
+  /// Fills these tables, and gives a map that reads their `copy`.
+  slot_map write(const placement& where, const topology& nodes, const slot_tables& copy) const {
+    slot_map map{.slots_per_rank = static_cast<std::uint32_t>(slots_per_rank_),
+                 .ranks = where.ranks(),
+                 .experts = copy.experts_,
+                 .replicated = copy.replicated_,
+                 .replica_slot = copy.replica_slot_,
+                 .node_of = copy.node_of_};
+    for (std::int32_t expert = 0; expert < where.experts(); ++expert) {
+      experts_[expert] = {map.replica_count, 0};
+      if (where.replicas_of(expert) > 1) map.replica_count += where.replicas_of(expert);
     }
-    first_replica[where.experts()] = map.slots;
-    for (std::int32_t slot = map.slots - 1; slot >= 0; --slot)
-      replica_slot[--first_replica[where.slots()[slot]]] = slot;
-
-    std::int32_t* const slot_rank = take(map.slot_rank, most_slots);
-    std::int32_t* const first_slot = take(map.first_slot, map.ranks + 1);
-    for (int rank = 0; rank <= map.ranks; ++rank) first_slot[rank] = where.first_slot(rank);
-    for (int rank = 0; rank < map.ranks; ++rank)
-      std::fill(slot_rank + first_slot[rank], slot_rank + first_slot[rank + 1], rank);
-
-    // Each expert starts at the rank that the fewest before it start at. A hash breaks ties, so that no
-    // regular set of experts favours one rank.
-    std::int32_t* const first_leftover = take(map.first_leftover, where.experts());
-    std::vector<std::int32_t> starts(map.ranks);
-    for (std::int32_t i = 0; i < map.replicated_count; ++i) {
-      const std::span slots(replica_slot + first_replica[replicated[i]], where.replicas_of(replicated[i]));
-      const auto chosen = std::ranges::min_element(
-          slots, {}, [&](std::int32_t slot) { return std::pair(starts[slot_rank[slot]], mix(i, slot)); });
-      ++starts[slot_rank[*chosen]];
-      first_leftover[i] = static_cast<std::int32_t>(chosen - slots.begin());
-    }
-
-    std::int32_t* const node_first = take(map.node_first, map.ranks);
-    std::int32_t* const node_last = take(map.node_last, map.ranks);
-    std::int32_t* const node_ranks = take(map.node_ranks, map.ranks);
-    for (std::int32_t node = 0, first = 0; node < nodes.nodes(); ++node) {
-      const auto last = static_cast<std::int32_t>(
-          std::ranges::copy(nodes.ranks_of(node), node_ranks + first).out - node_ranks);
+    for (int node = 0; node < nodes.nodes(); ++node) {
       for (const int rank : nodes.ranks_of(node)) {
-        node_first[rank] = first;
-        node_last[rank] = last;
+        node_of_[rank] = node;
+        std::int32_t slot = rank * slots_per_rank_;
+        for (const std::int32_t expert : where.experts_of(rank)) {
+          expert_slots& slots = experts_[expert];
+          (where.replicas_of(expert) > 1 ? replica_slot_[slots.first + slots.replicas] : slots.first) = slot++;
+          ++slots.replicas;
+        }
       }
-      first = last;
     }
+    assign_phases(map, where.experts());
     return map;
   }
+
+ private:
+  /// Each expert takes the first phase that none of its ranks is busy in.
+  void assign_phases(slot_map& map, std::int32_t experts) const {
+    std::vector<std::vector<bool>> busy(map.ranks);
+    std::vector<std::int32_t> first_free(map.ranks);
+    for (const expert_slots& expert : std::span(experts_, experts)) {
+      if (expert.replicas == 1) continue;
+      const std::span slots(replica_slot_ + expert.first, expert.replicas);
+      std::int32_t phase = 0;
+      const auto is_busy = [&](std::int32_t slot, std::int32_t in) {
+        return in < std::ssize(busy[map.rank_of(slot)]) && busy[map.rank_of(slot)][in];
+      };
+      for (const std::int32_t slot : slots) phase = std::max(phase, first_free[map.rank_of(slot)]);
+      while (std::ranges::any_of(slots, [&](std::int32_t slot) { return is_busy(slot, phase); })) ++phase;
+      for (const std::int32_t slot : slots) {
+        const std::int32_t rank = map.rank_of(slot);
+        busy[rank].resize(std::max<std::size_t>(busy[rank].size(), phase + 1));
+        busy[rank][phase] = true;
+        while (is_busy(slot, first_free[rank])) ++first_free[rank];
+      }
+      replicated_[map.replicated_count++] = {expert, phase};
+      map.phases = std::max(map.phases, phase + 1);
+    }
+  }
+
+  std::int32_t slots_per_rank_;
+  expert_slots* experts_;
+  replicated_expert* replicated_;
+  std::int32_t* replica_slot_;
+  std::int32_t* node_of_;
+  std::int64_t bytes_;
 };
 
 inline std::uint64_t fingerprint(const placement& where) {
@@ -93,72 +125,6 @@ inline std::uint64_t fingerprint(const placement& where) {
   for (const std::int32_t expert : where.slots()) hash = mix(hash, expert);
   for (int rank = 0; rank <= where.ranks(); ++rank) hash = mix(hash, where.first_slot(rank));
   return hash;
-}
-
-/// Gives each replica an equal share of its expert's rows, within one: first from its own rank, then from its
-/// node, then from anywhere. Every rank works out the same division, and notes only its own part.
-struct spread_over_replicas {
-  slot_map map;
-  int self;
-  std::int32_t* demand;  // [ranks][replicated experts]; used up
-  std::int32_t* room;    // by position in `replica_slot`
-  std::int32_t* share;   // by slot: how many of this rank's rows go there
-
-  HMOE_HOST_DEVICE void operator()(std::int64_t index) const {
-    const std::int32_t first = map.first_replica[map.replicated[index]];
-    const std::int32_t last = map.first_replica[map.replicated[index] + 1];
-    const std::int32_t replicas = last - first;
-    std::int64_t total = 0;
-    for (int source = 0; source < map.ranks; ++source) total += wanted(source, index);
-    for (std::int32_t replica = first; replica < last; ++replica) {
-      const std::int32_t turn = (replica - first + replicas - map.first_leftover[index]) % replicas;
-      const std::int64_t rows = total / replicas + (turn < total % replicas ? 1 : 0);
-      room[replica] = static_cast<std::int32_t>(smaller<std::int64_t>(rows, INT32_MAX));
-      share[map.replica_slot[replica]] = 0;
-      give(rank_of(replica), index, replica);
-    }
-    for (std::int32_t replica = first; replica < last; ++replica) {
-      const int rank = rank_of(replica);
-      for (std::int32_t i = map.node_first[rank]; i < map.node_last[rank] && room[replica] > 0; ++i)
-        give(map.node_ranks[i], index, replica);
-    }
-    int source = 0;
-    for (std::int32_t replica = first; replica < last; ++replica) {
-      while (source < map.ranks && room[replica] > 0) {
-        give(source, index, replica);
-        if (wanted(source, index) == 0) ++source;
-      }
-    }
-  }
-
-  HMOE_HOST_DEVICE std::int32_t& wanted(int source, std::int64_t index) const {
-    return demand[std::int64_t{source} * map.replicated_count + index];
-  }
-  HMOE_HOST_DEVICE int rank_of(std::int32_t replica) const {
-    return map.slot_rank[map.replica_slot[replica]];
-  }
-  HMOE_HOST_DEVICE void give(int source, std::int64_t index, std::int32_t replica) const {
-    const std::int32_t rows = smaller(wanted(source, index), room[replica]);
-    wanted(source, index) -= rows;
-    room[replica] -= rows;
-    if (source == self) share[map.replica_slot[replica]] += rows;
-  }
-};
-
-struct slot_position {
-  std::int32_t slot;
-  std::int32_t ordinal;  // among this rank's rows for the slot
-};
-
-/// Where this rank's `ordinal`-th row for an expert goes.
-HMOE_HOST_DEVICE inline slot_position find_slot(const slot_map& map, const std::int32_t* share,
-                                                std::int32_t expert, std::int32_t ordinal) {
-  std::int32_t replica = map.first_replica[expert];
-  for (; replica + 1 < map.first_replica[expert + 1] && ordinal >= share[map.replica_slot[replica]];
-       ++replica) {
-    ordinal -= share[map.replica_slot[replica]];
-  }
-  return {map.replica_slot[replica], ordinal};
 }
 
 }  // namespace hmoe::detail

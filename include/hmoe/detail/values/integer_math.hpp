@@ -35,6 +35,17 @@ HMOE_HOST_DEVICE constexpr std::int64_t round_up(std::int64_t value, std::int64_
   return ceil_div(value, multiple) * multiple;
 }
 
+/// An index cut in two, as `whole * divisor + rest`. It divides in 32 bits where it can, which is several times
+/// as fast on a GPU.
+struct split_index {
+  std::int64_t whole;
+  std::int32_t rest;
+
+  HMOE_HOST_DEVICE split_index(std::int64_t index, std::uint32_t divisor)
+      : whole(index <= UINT32_MAX ? static_cast<std::uint32_t>(index) / divisor : index / divisor),
+        rest(static_cast<std::int32_t>(index - whole * divisor)) {}
+};
+
 /// Where run `part` starts when `total` items form `parts` consecutive runs, the longer ones first.
 HMOE_HOST_DEVICE constexpr std::int64_t run_start(std::int64_t total, std::int64_t parts, std::int64_t part) {
   return part * (total / parts) + smaller(part, total % parts);

@@ -12,14 +12,14 @@ struct plan_summary {
   std::vector<std::int32_t> experts;      // by slot
   const std::int32_t* offsets = nullptr;  // in the executor's memory
   const std::int32_t* counts = nullptr;
+  const std::int32_t* live_rows = nullptr;
   bool counts_on_host = false;  // whether the next two hold anything
   const std::int32_t* host_offsets = nullptr;
   const std::int32_t* host_counts = nullptr;
   // Only for an inbox of tokens, and in the executor's memory.
   std::int64_t top_k = 0;
-  const std::int32_t* token_slots = nullptr;
-  const float* token_weights = nullptr;
-  const std::int32_t* live_rows = nullptr;
+  std::int32_t* token_slots = nullptr;
+  float* token_weights = nullptr;
 };
 
 }  // namespace hmoe::detail

@@ -26,12 +26,12 @@ __device__ inline void copy_piece(std::byte* to, const std::byte* from, int byte
 }
 
 template <class Locate>
-__global__ void __launch_bounds__(most_row_threads)
+__global__ void __launch_bounds__(most_block_threads)
     copy_blocks(std::int64_t count, std::int64_t pieces, Locate locate) {
   for (std::int64_t index = warp_index(); index < count * pieces; index += warp_count()) {
-    const piece_of work(index, pieces);
-    const block_copy block = locate(work.item);
-    const std::int64_t start = work.piece * piece_bytes;
+    const std::int64_t item = pieces <= INT32_MAX ? split_index(index, pieces).whole : index / pieces;
+    const block_copy block = locate(item);
+    const std::int64_t start = (index - item * pieces) * piece_bytes;
     if (start >= block.bytes) continue;
     copy_piece(block.to + start, block.from == nullptr ? nullptr : block.from + start,
                static_cast<int>(smaller<std::int64_t>(piece_bytes, block.bytes - start)));

@@ -6,6 +6,7 @@
 namespace hmoe::detail::kernels {
 
 inline constexpr int warp_size = 32;
+inline constexpr int most_block_threads = 1024;
 inline constexpr unsigned whole_warp = 0xffffffffU;
 
 __device__ inline std::int64_t thread_index() { return std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }

@@ -51,7 +51,7 @@ class lane_sum {
     fill(failed_value());
   }
 
-  __device__ void store(std::byte* output, element_type /*type*/) {
+  __device__ void store(std::byte* output, bool /*wide*/) {
     if (empty_) fill(0);
     T* const row = reinterpret_cast<T*>(output);
 #pragma unroll

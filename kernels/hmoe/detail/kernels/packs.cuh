@@ -87,7 +87,7 @@ class warp_addresses {
   __device__ warp_addresses(const item_addresses& where, const row_places& places, std::int64_t item,
                             int first) {
     if (first + lane_index() < where.per_item) {
-      mine_ = where.all == nullptr ? address{address::staged, static_cast<std::int32_t>(item)}
+      mine_ = where.all == nullptr ? address{0, static_cast<std::int32_t>(item)}
                                    : where.of(item)[first + lane_index()];
     }
     if (mine_.has_row()) row_ = places.row(mine_);
@@ -98,7 +98,7 @@ class warp_addresses {
   __device__ bool any_failed() const {
     return __ballot_sync(whole_warp, mine_.target == address::failed) != 0;
   }
-  __device__ bool next_is_staged() const { return __shfl_sync(whole_warp, mine_.target, next_lane()) < 0; }
+  __device__ std::int32_t next_target() const { return __shfl_sync(whole_warp, mine_.target, next_lane()); }
   __device__ float next_weight() const { return __shfl_sync(whole_warp, mine_.weight, next_lane()); }
   __device__ std::byte* take_row() {
     const auto row = __shfl_sync(whole_warp, reinterpret_cast<unsigned long long>(row_), next_lane());
@@ -108,7 +108,7 @@ class warp_addresses {
     return pointer;
   }
   __device__ void deliver_weights(const row_places& places) const {
-    if (mine_.in_inbox()) *places.value(mine_) = mine_.weight;
+    if (mine_.has_row() && places.in_inboxes()) *places.value(mine_) = mine_.weight;
   }
 
  private:

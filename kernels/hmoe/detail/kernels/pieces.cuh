@@ -9,8 +9,6 @@
 namespace hmoe::detail::kernels {
 
 inline constexpr int row_threads = 256;
-/// When the multiprocessors are capped, each gets one block, as large as a block can be.
-inline constexpr int most_row_threads = 1024;
 /// Enough bytes in flight, at full occupancy, to cover the latency of HBM.
 inline constexpr int loads_in_flight = 4;
 inline constexpr int widest_load = sizeof(uint4);
@@ -50,18 +48,6 @@ struct lane_words {
       if (i * warp_size + lane_index() < count) to[i * warp_size + lane_index()] = words[i];
     }
   }
-};
-
-/// Splits a flat index into (item, piece), in 32 bits where it fits: 64-bit division is slow on GPUs.
-struct piece_of {
-  std::int64_t item;
-  std::int64_t piece;
-
-  __device__ piece_of(std::int64_t index, std::int64_t pieces)
-      : item((index | pieces) >> 32 == 0
-                 ? static_cast<std::uint32_t>(index) / static_cast<std::uint32_t>(pieces)
-                 : index / pieces),
-        piece(index - item * pieces) {}
 };
 
 }  // namespace hmoe::detail::kernels

@@ -114,21 +114,21 @@ __device__ void quantize_piece(const quantize_job& job, bool aligned, std::int64
 }
 
 template <class Format>
-__global__ void __launch_bounds__(most_row_threads)
-    quantize_rows(quantize_job job, std::int64_t spans, bool aligned) {
+__global__ void __launch_bounds__(most_block_threads)
+    quantize_rows(const __grid_constant__ quantize_job job, std::uint32_t spans, bool aligned) {
   if (has_failed(job)) return;
   for (std::int64_t index = warp_index(); index < job.where.items * spans; index += warp_count()) {
-    const piece_of work(index, spans);
-    const int first_column = static_cast<int>(work.piece) * quantized_span<Format>;
+    const auto [item, span] = split_index(index, spans);
+    const int first_column = span * quantized_span<Format>;
     const int end = smaller(first_column + quantized_span<Format>, static_cast<int>(job.source.width));
     for (int first = 0; first < job.where.per_item; first += warp_size) {
-      const warp_addresses targets(job.where, job.places, work.item, first);
+      const warp_addresses targets(job.where, job.places, item, first);
       if (!targets.any()) continue;
-      if (work.piece == 0) targets.deliver_weights(job.places);
-      const formats::row_scaling row_scale = scale_row<Format>(job, aligned, work.item);
+      if (span == 0) targets.deliver_weights(job.places);
+      const formats::row_scaling row_scale = scale_row<Format>(job, aligned, item);
 #pragma unroll 1
       for (int column = first_column; column < end; column += quantized_piece)
-        quantize_piece<Format>(job, aligned, work.item, column + lane_index() * values_per_lane, row_scale,
+        quantize_piece<Format>(job, aligned, item, column + lane_index() * values_per_lane, row_scale,
                                targets);
     }
   }
@@ -140,16 +140,16 @@ struct decode_value {
   decode_job job;
 
   __device__ void operator()(std::int64_t i) const {
-    const piece_of at(i, job.output.width);
+    const auto [row, column] = split_index(i, job.output.width);
     using code = typename Format::code;
-    const float value = formats::times(code::decode(code_at<code>(job.source.codes.row(at.item), at.piece)),
-                                       job.scale<Format>(at.item, at.piece / Format::block));
+    const float value = formats::times(code::decode(code_at<code>(job.source.codes.row(row), column)),
+                                       job.scale<Format>(row, column / Format::block));
     if (job.output.type == element_type::f32)
-      job.output.row<float>(at.item)[at.piece] = value;
+      job.output.row<float>(row)[column] = value;
     else if (job.output.type == element_type::f16)
-      job.output.row<float16>(at.item)[at.piece] = float16(value);
+      job.output.row<float16>(row)[column] = float16(value);
     else
-      job.output.row<bfloat16>(at.item)[at.piece] = bfloat16(value);
+      job.output.row<bfloat16>(row)[column] = bfloat16(value);
   }
 };
 

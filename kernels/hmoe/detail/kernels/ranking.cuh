@@ -1,10 +1,6 @@
-// Stable ranking among equal keys. A block sorts one tile at a time: a key's ordinal is its distance from the
-// head of its run, plus the keys of that value in earlier tiles.
+// Stable ranking among equal keys. A block takes a key for each thread at a time. A key's ordinal is the number of
+// equal ones in earlier tiles, in earlier warps of its tile, and in earlier lanes of its warp.
 #pragma once
-
-#include <cub/block/block_radix_sort.cuh>
-#include <cub/block/block_scan.cuh>
-#include <cub/warp/warp_scan.cuh>
 
 #include <cstdint>
 
@@ -13,116 +9,130 @@
 
 namespace hmoe::detail::kernels {
 
-/// With four keys each, a tile holds a whole decoding batch: 128 tokens of 8 choices.
-inline constexpr int step_threads = 256;
-inline constexpr int keys_per_thread = 4;
-inline constexpr int rank_tile = step_threads * keys_per_thread;
+/// The bins that fit in shared memory. More take another pass over the keys.
+inline constexpr int bins_at_once = 1024;
 
-struct tile_keys {
-  std::uint32_t keys[keys_per_thread];
+struct rank_storage {
+  /// A warp has at most 32 equal keys, so its count is a byte, and four of them still sum within one.
+  static constexpr int warps_per_word = sizeof(std::uint32_t);
+  static constexpr int words = most_block_threads / warp_size / warps_per_word;
+
+  std::uint32_t by_warp[words][bins_at_once];
+  std::int32_t totals[bins_at_once];
 };
 
-struct larger_of {
-  __device__ int operator()(int a, int b) const { return larger(a, b); }
-};
+/// One copy, however many kinds of key a kernel ranks.
+__device__ inline rank_storage& shared_ranks() {
+  __shared__ rank_storage storage;
+  return storage;
+}
 
-/// Ranks one tile, whose keys are `bins` where left out, and adds them to `counts`. Not inlined, so that the
-/// sort is compiled once rather than for every kind of key.
-__device__ __noinline__ inline void rank_one_tile(tile_keys tile, std::uint32_t bins, std::int32_t* ordinals,
-                                                  std::int32_t* counts) {
-  using sorter = cub::BlockRadixSort<std::uint32_t, step_threads, keys_per_thread, int>;
-  using scanner = cub::BlockScan<int, step_threads>;
-  __shared__ union {
-    typename sorter::TempStorage sort;
-    typename scanner::TempStorage scan;
-  } storage;
-  __shared__ std::uint32_t sorted[rank_tile];
-
-  const int first = static_cast<int>(threadIdx.x) * keys_per_thread;
-  int origins[keys_per_thread];
-  for (int i = 0; i < keys_per_thread; ++i) origins[i] = first + i;
-  sorter(storage.sort).Sort(tile.keys, origins, 0, larger(1, 32 - __clz(static_cast<int>(bins))));
-  for (int i = 0; i < keys_per_thread; ++i) sorted[first + i] = tile.keys[i];
+/// The whole block gives its keys' bins, or -1, and gets their ordinals.
+__device__ inline std::int32_t rank_tile(int bin) {
+  constexpr std::uint32_t each_byte = 0x01010101;
+  constexpr int byte_bits = 8;
+  constexpr int top_byte = 24;
+  rank_storage& ranks = shared_ranks();
+  const int warp = static_cast<int>(threadIdx.x) / warp_size;
+  const int own_word = warp / rank_storage::warps_per_word;
+  const int own_byte = warp % rank_storage::warps_per_word;
+  const unsigned equal = __match_any_sync(whole_warp, bin);
+  std::int32_t ordinal = __popc(equal & ((1U << lane_index()) - 1));
+  const bool leads = bin >= 0 && ordinal == 0;
+  auto* const count = reinterpret_cast<std::uint8_t*>(&ranks.by_warp[own_word][larger(bin, 0)]) + own_byte;
+  if (leads) *count = static_cast<std::uint8_t>(__popc(equal));
   __syncthreads();
-
-  int heads[keys_per_thread];
-  for (int i = 0; i < keys_per_thread; ++i) {
-    heads[i] = first + i > 0 && sorted[first + i - 1] != tile.keys[i] ? first + i : 0;
-  }
-  scanner(storage.scan).InclusiveScan(heads, heads, larger_of{});
-  int ranks[keys_per_thread];
-  for (int i = 0; i < keys_per_thread; ++i) {
-    ranks[i] = tile.keys[i] < bins ? counts[tile.keys[i]] + first + i - heads[i] : 0;
+  if (bin >= 0) {
+    ordinal += ranks.totals[bin];
+#pragma unroll
+    for (int word = 0; word < rank_storage::words; ++word) {
+      const std::uint32_t earlier = word < own_word ? ~0U : word == own_word ? (1U << own_byte * byte_bits) - 1 : 0;
+      ordinal += static_cast<std::int32_t>((ranks.by_warp[word][bin] & earlier) * each_byte >> top_byte);
+    }
   }
   __syncthreads();
-
-  for (int i = 0; i < keys_per_thread; ++i) {
-    if (tile.keys[i] >= bins) continue;
-    ordinals[origins[i]] = ranks[i];
-    if (first + i + 1 == rank_tile || sorted[first + i + 1] != tile.keys[i])
-      counts[tile.keys[i]] = ranks[i] + 1;
+  if (leads) {
+    *count = 0;
+    atomicAdd(&ranks.totals[bin], __popc(equal));
   }
-  __syncthreads();
+  __syncwarp();
+  return ordinal;
+}
+
+/// Calls `body(first_bin, bins)` for each pass, with the storage cleared.
+template <class Body>
+__device__ void for_each_pass(std::int32_t all_bins, const Body& body) {
+  rank_storage& ranks = shared_ranks();
+  for (std::int32_t first = 0; first < all_bins; first += bins_at_once) {
+    const int bins = smaller(all_bins - first, +bins_at_once);
+    for (int bin = static_cast<int>(threadIdx.x); bin < bins; bin += static_cast<int>(blockDim.x)) {
+      ranks.totals[bin] = 0;
+#pragma unroll
+      for (auto& word : ranks.by_warp) word[bin] = 0;
+    }
+    __syncthreads();
+    body(first, bins);
+    __syncthreads();
+  }
 }
 
 /// One block ranks the keys from `first` to `last` among themselves.
 template <class Key>
 __device__ void rank_range(const rank_step<Key>& step, std::int64_t first, std::int64_t last,
                            std::int32_t* counts) {
-  for (int bin = static_cast<int>(threadIdx.x); bin < step.bins; bin += step_threads) counts[bin] = 0;
-  for (std::int64_t start = first; start < last; start += rank_tile) {
-    tile_keys tile;
-    for (int i = 0; i < keys_per_thread; ++i) {
-      const std::int64_t index = start + std::int64_t{threadIdx.x} * keys_per_thread + i;
-      const std::int32_t key = index < last ? step.key(index) : -1;
-      tile.keys[i] = key < 0 ? step.bins : key;
+  for_each_pass(step.bins, [&](std::int32_t first_bin, int bins) {
+    for (std::int64_t start = first; start < last; start += blockDim.x) {
+      const std::int64_t i = start + threadIdx.x;
+      const std::int32_t bin = i < last ? step.key(i) - first_bin : -1;
+      const bool counts_now = 0 <= bin && bin < bins;
+      const std::int32_t ordinal = rank_tile(counts_now ? bin : -1);
+      if (counts_now) step.ordinals[i] = ordinal;
     }
-    rank_one_tile(tile, step.bins, step.ordinals + start, counts);
-  }
+    __syncthreads();
+    for (int bin = static_cast<int>(threadIdx.x); bin < bins; bin += static_cast<int>(blockDim.x))
+      counts[first_bin + bin] = shared_ranks().totals[bin];
+  });
 }
 
 /// Each block ranks its own `span` keys, into its row of `block_counts`.
 template <class Key>
-__global__ void __launch_bounds__(step_threads)
-    rank_within_blocks(rank_step<Key> step, std::int64_t span, std::int32_t* block_counts) {
+__global__ void __launch_bounds__(most_block_threads)
+    rank_within_blocks(const __grid_constant__ limited_step<rank_step<Key>> step, std::int64_t span,
+                       std::int32_t* block_counts) {
   const std::int64_t block = blockIdx.x;
-  rank_range(step, block * span, smaller((block + 1) * span, step.size), block_counts + block * step.bins);
+  rank_range(step.whole, block * span, smaller((block + 1) * span, step.live_size()),
+             block_counts + block * step.whole.bins);
 }
 
-/// One warp per bin turns the blocks' counts into the blocks' starts, and gives the total. Few blocks run,
-/// so registers need not be spared.
-template <class Count>
-__global__ void __launch_bounds__(step_threads, 1)
-    sum_over_blocks(Count* block_counts, std::int64_t blocks, std::int32_t bins, Count* totals) {
-  using scanner = cub::WarpScan<Count>;
-  __shared__ typename scanner::TempStorage storage[step_threads / warp_size];
-  for (std::int64_t bin = warp_index(); bin < bins; bin += warp_count()) {
-    Count total = 0;
-    for (std::int64_t first = 0; first < blocks; first += warp_size) {
-      const std::int64_t block = first + lane_index();
-      const Count count = block < blocks ? block_counts[block * bins + bin] : 0;
-      Count before = 0;
-      Count sum = 0;
-      scanner(storage[threadIdx.x / warp_size]).ExclusiveSum(count, before, sum);
-      if (block < blocks) block_counts[block * bins + bin] = total + before;
-      total += sum;
-      __syncwarp();  // CUB asks for it before its storage is used again
-    }
-    if (lane_index() == 0) totals[bin] = total;
-  }
-}
-
-/// The body that makes ordinals within a block into ordinals among all keys.
+/// Each block adds the earlier blocks' counts to its ordinals, and the last gives the totals.
 template <class Key>
-struct add_block_start {
-  rank_step<Key> step;
-  std::int64_t span;
-  const std::int32_t* block_starts;
+__global__ void __launch_bounds__(most_block_threads)
+    rank_across_blocks(const __grid_constant__ limited_step<rank_step<Key>> step, std::int64_t span,
+                       const std::int32_t* block_counts) {
+  const std::int64_t block = blockIdx.x;
+  const std::int64_t last = smaller((block + 1) * span, step.live_size());
+  std::int32_t* const earlier = shared_ranks().totals;
+  for_each_pass(step.whole.bins, [&](std::int32_t first_bin, int bins) {
+    const auto counted = [&](std::int64_t in_block, int bin) {
+      return block_counts[in_block * step.whole.bins + first_bin + bin];
+    };
+    // As many threads as there are share each bin's blocks.
+    const split_index own(threadIdx.x, bins);
+    const int sharers = static_cast<int>(blockDim.x) / bins;
+    std::int32_t sum = 0;
+#pragma unroll 4
+    for (std::int64_t other = own.whole; other < block; other += sharers) sum += counted(other, own.rest);
+    if (own.whole < sharers) atomicAdd(&earlier[own.rest], sum);
+    __syncthreads();
+    for (std::int64_t i = block * span + threadIdx.x; i < last; i += blockDim.x) {
+      const std::int32_t bin = step.whole.key(i) - first_bin;
+      if (0 <= bin && bin < bins) step.whole.ordinals[i] += earlier[bin];
+    }
+    if (block + 1 == gridDim.x && own.whole == 0)
+      step.whole.counts[first_bin + own.rest] = earlier[own.rest] + counted(block, own.rest);
+  });
+}
 
-  __device__ void operator()(std::int64_t i) const {
-    const std::int32_t key = step.key(i);
-    if (key >= 0) step.ordinals[i] += block_starts[i / span * step.bins + key];
-  }
-};
+static_assert(bins_at_once <= most_block_threads, "rank_across_blocks has a thread for each bin");
 
 }  // namespace hmoe::detail::kernels

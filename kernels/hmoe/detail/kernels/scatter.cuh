@@ -3,30 +3,49 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
+#include <hmoe/detail/kernels/item_runs.cuh>
 #include <hmoe/detail/kernels/packs.cuh>
 
 namespace hmoe::detail::kernels {
 
 template <class Word>
-__global__ void __launch_bounds__(most_row_threads) scatter_rows(scatter_job job, std::int64_t pieces) {
+__device__ __forceinline__ void scatter_pieces(const scatter_job& job, const block_share& share, std::uint32_t pieces) {
   if (has_failed(job)) return;
-  const int row_words = static_cast<int>(job.source.columns / sizeof(Word));
-  const std::int64_t all_pieces = job.where.live_items() * pieces;
-  for (std::int64_t index = warp_index(); index < all_pieces; index += warp_count()) {
-    const piece_of work(index, pieces);
-    const int start = static_cast<int>(work.piece) * lane_words<Word>::warp_words;
+  const int row_words = static_cast<int>(job.bytes / sizeof(Word));
+  for (std::int64_t index = share.first_of_warp(); index < share.last; index += block_share::warps()) {
+    const auto [item, piece] = split_index(index, pieces);
+    const int start = piece * lane_words<Word>::warp_words;
+    const std::byte* const source = job.source.of(item);
+    __builtin_assume(__isGlobal(source));
     for (int first = 0; first < job.where.per_item; first += warp_size) {
-      warp_addresses targets(job.where, job.places, work.item, first);
+      warp_addresses targets(job.where, job.places, item, first);
       if (!targets.any()) continue;
-      lane_words<Word> share;
-      share.load(reinterpret_cast<const Word*>(job.source_of(work.item)) + start, row_words - start);
-      if (work.piece == 0) targets.deliver_weights(job.places);
-      while (targets.any())
-        share.store(reinterpret_cast<Word*>(targets.take_row() + job.column_offset) + start,
-                    row_words - start);
+      lane_words<Word> words;
+      words.load(reinterpret_cast<const Word*>(source) + start, row_words - start);
+      if (piece == 0) targets.deliver_weights(job.places);
+      while (targets.any()) words.store(reinterpret_cast<Word*>(targets.take_row()) + start, row_words - start);
     }
   }
+}
+
+/// A block that has to write the addresses first takes whole items, so that it reads only its own.
+template <class Word, class Prepare, class Chain>
+__global__ void __launch_bounds__(most_block_threads)
+    scatter_rows(const __grid_constant__ scatter_job job, std::uint32_t pieces, const __grid_constant__ Prepare prepare,
+                 const __grid_constant__ Chain steps) {
+  constexpr bool prepares = !std::is_same_v<Prepare, addresses_ready>;
+  const block_share share(job.where.live_items() * pieces, prepares ? pieces : block_share::warps());
+  if constexpr (prepares) {
+    const std::int64_t end = split_index(share.last, pieces).whole * job.where.per_item;
+#pragma unroll 1
+    for (std::int64_t i = split_index(share.first, pieces).whole * job.where.per_item + threadIdx.x; i < end; i += blockDim.x)
+      prepare(i);
+    __syncthreads();
+  }
+  scatter_pieces<Word>(job, share, pieces);
+  finish_with(share, job.finished_blocks, steps);
 }
 
 }  // namespace hmoe::detail::kernels

@@ -146,8 +146,8 @@ struct tag_headers {
   __device__ void operator()(std::int64_t i) const {
     if (i == sent.count)
       reporter.mark_batch(++*batches);
-    else
-      reinterpret_cast<message_header*>(sent.starts[i])->tag = reporter.outgoing_tag();
+    else if (i != sent.own)
+      sent[i].tag = reporter.outgoing_tag();
   }
 };
 
@@ -160,8 +160,8 @@ struct check_headers {
     // A batch that was cut short is late, whatever its tags say.
     if (i == received.count || load_acquire(&reporter.report->stop) != 0)
       close_batch{reporter}(0);
-    else
-      check_tag{&reinterpret_cast<message_header*>(received.starts[i])->tag, reporter}(0);
+    else if (i != received.own)
+      check_tag{&received[i].tag, reporter}(0);
   }
 };
 

@@ -1,4 +1,4 @@
-// A lane's part of a sum of float16 rows across nodes, where staged rows, and a relay's sums, are float32.
+// A lane's part of a sum of float16 rows whose partial sums are float32.
 #pragma once
 
 #include <cstddef>
@@ -60,9 +60,9 @@ class wide_lane_sum {
     fill(failed_value());
   }
 
-  __device__ void store(std::byte* output, element_type type) {
+  __device__ void store(std::byte* output, bool wide) {
     if (empty_) fill(0);
-    if (type == element_type::f32) {
+    if (wide) {
       floats::rounded(low_).store(reinterpret_cast<float*>(output), start_, width_);
       floats::rounded(high_).store(reinterpret_cast<float*>(output), start_ + floats::size, width_);
       return;

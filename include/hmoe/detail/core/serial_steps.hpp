@@ -1,0 +1,61 @@
+// The generic steps on the calling thread, for the host and for queries that follow a plan without making one.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <utility>
+
+#include <hmoe/detail/core/steps.hpp>
+
+namespace hmoe::detail {
+
+template <class Body>
+void run_serially(const few_step<Body>& step) {
+  for (std::int64_t i = 0; i < step.size; ++i) step.body(i);
+}
+
+template <class First, class Second>
+void run_serially(const few_step<both_bodies<First, Second>>& step) {
+  run_serially(step.body.first);
+  run_serially(few(step.size - step.body.second_start, step.body.second));
+}
+
+// These two are copied, since a local copy cannot alias what it writes.
+template <class Value>
+void run_serially(const scan_step<Value> step) {
+  std::int32_t sum = 0;
+  for (std::int64_t i = 0; i < step.size; ++i) {
+    const std::int32_t value = step.value(i);
+    step.sums[i] = sum;
+    sum = saturating_add{}(sum, value);
+  }
+  step.sums[step.size] = sum;
+}
+
+template <class Key>
+void run_serially(const rank_step<Key> step) {
+  std::fill_n(step.counts, step.bins, 0);
+  for (std::int64_t i = 0; i < step.size; ++i) {
+    const std::int32_t key = step.key(i);
+    if (key >= 0) step.ordinals[i] = step.counts[key]++;
+  }
+}
+
+template <class Body>
+void run_serially(const settle_step<Body>& step) {
+  bool changed = true;
+  for (std::int32_t round = 0; round < step.most_rounds && std::exchange(changed, false); ++round) {
+    for (std::int32_t phase = 0; phase < step.phases; ++phase) {
+      for (std::int64_t i = 0; i < step.size; ++i) changed |= step.body(phase, i);
+    }
+  }
+}
+
+struct serial_backend {};
+
+template <class... Steps>
+void run(serial_backend& /*backend*/, const Steps&... steps) {
+  (run_serially(steps), ...);
+}
+
+}  // namespace hmoe::detail

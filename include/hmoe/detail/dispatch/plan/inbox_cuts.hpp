@@ -1,0 +1,204 @@
+// From the sources' count blocks to the rows of this rank's inbox, and the end of a plan.
+#pragma once
+
+#include <cstdint>
+
+#include <hmoe/detail/dispatch/plan/ordering.hpp>
+
+namespace hmoe::detail {
+
+/// A cell is one source's rows for one slot. After the slots comes a column of each source's tokens. As a functor
+/// to scan, it gives each slot's rows with their padding.
+struct inbox_cuts {
+  std::int32_t* cells;   // [column][source], as a scan
+  std::int32_t* starts;  // by slot
+  plan_notes* notes;
+  std::int32_t sources;
+  std::int32_t slots;  // of this rank
+  std::int32_t self;
+  bool of_tokens;
+  std::int32_t row_alignment;
+  std::int32_t rows_per_expert;
+  std::int32_t capacity;
+  // A second limit, and what it means to pass it.
+  std::int32_t room = INT32_MAX;
+  problem_kind lack_of_room = problem_kind::few_own_rows;
+
+  HMOE_HOST_DEVICE std::int64_t cell_count() const { return (slots + std::int64_t{1}) * sources; }
+  /// The rows of a column that come from earlier sources.
+  HMOE_HOST_DEVICE std::int32_t before(std::int64_t column, std::int64_t source) const {
+    return cells[column * sources + source] - cells[column * sources];
+  }
+  HMOE_HOST_DEVICE std::int32_t first_row(std::int32_t slot, std::int64_t source) const {
+    return of_tokens ? before(slots, source) : saturating_add{}(starts[slot], before(slot, source));
+  }
+
+  /// Too many for `rows_per_expert` count as more than any inbox holds.
+  HMOE_HOST_DEVICE std::int32_t operator()(std::int64_t slot) const {
+    const std::int32_t rows = before(slot, sources);
+    if (rows_per_expert == 0)
+      return row_alignment == 1 ? rows : static_cast<std::int32_t>(smaller<std::int64_t>(round_up(rows, row_alignment), INT32_MAX));
+    if (rows <= rows_per_expert) return rows_per_expert;
+    atomic_min(&notes->negated_largest_count, -rows);
+    return INT32_MAX;
+  }
+
+  HMOE_HOST_DEVICE std::int32_t rows() const {
+    const std::int32_t all = of_tokens ? before(slots, sources) : starts[slots];
+    return cells[cell_count()] == INT32_MAX ? INT32_MAX : all;
+  }
+  HMOE_HOST_DEVICE problem own_problem() const {
+    const std::int32_t all = rows();
+    if (all > capacity) return problem::of(problem_kind::overflow, self, rows_per_expert == 0 ? all : -notes->negated_largest_count);
+    return all > room ? problem::of(lack_of_room, self, all) : problem{};
+  }
+};
+
+/// To scan, by cell. It also notes each source's problem. `Blocks` gives a source's words.
+template <class Blocks>
+struct read_cell {
+  Blocks blocks;
+  count_block block;
+  std::uint32_t sources;
+  std::int32_t slots;
+  std::int32_t first_source;  // as a rank
+  std::int32_t tag;
+  plan_notes* notes;
+  const std::int32_t* halted;
+
+  HMOE_HOST_DEVICE std::int32_t operator()(std::int64_t cell) const {
+    const auto [column, index] = split_index(cell, sources);
+    const std::int32_t source = first_source + index;
+    const bool is_last = column == slots;
+    const std::int32_t rows = blocks.word(source, is_last ? block.tokens() : count_block::first_slot + static_cast<std::int32_t>(column));
+    // After a failure on a GPU, what was received means nothing.
+    if (is_set(halted)) return 0;
+    if (is_last) {
+      const auto kind = static_cast<problem_kind>(blocks.word(source, count_block::kind));
+      const bool same_tag = blocks.word(source, count_block::tag) == tag;
+      notes->heard.note(problem::of(same_tag ? kind : smaller(kind, problem_kind::other_tag), source));
+    }
+    return rows;
+  }
+};
+
+/// Running totals, in the executor's memory.
+struct choice_tally {
+  std::int64_t choices = 0;
+  std::int64_t dropped = 0;
+};
+
+/// By slot and once more, and then by source.
+struct close_plan {
+  inbox_cuts cuts;
+  plan_input choices;
+  std::int32_t* offsets;
+  std::int32_t* counts;
+  plan_totals* totals;
+  plan_status* status;  // null if the host will throw instead
+  choice_tally* tally;  // null if the plan has been counted already
+  std::int64_t* rows_received;
+
+  std::int64_t size() const { return cuts.slots + std::int64_t{1} + cuts.sources; }
+
+  HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
+    const problem own = cuts.own_problem();
+    const problem heard = cuts.notes->heard;
+    const problem found = heard.with(own).with(choices.stale() ? problem::of(problem_kind::stale_graph, cuts.self) : problem{});
+    const bool is_final = tally != nullptr && found.kind() != problem_kind::too_large && found.kind() != problem_kind::must_grow;
+    if (i > cuts.slots) {
+      const std::int64_t source = i - cuts.slots - 1;
+      std::int64_t rows = 0;
+      for (std::int64_t cell = source; cell < std::int64_t{cuts.slots} * cuts.sources; cell += cuts.sources)
+        rows += cuts.cells[cell + 1] - cuts.cells[cell];
+      if (is_final) atomic_add(&rows_received[source], rows);
+      return;
+    }
+    const std::int32_t start = cuts.starts[i];
+    const std::int32_t rows = i < cuts.slots ? cuts.before(i, cuts.sources) : cuts.rows();
+    offsets[i] = own.is_failure() ? 0 : start;
+    (i < cuts.slots ? counts[i] : totals->live_rows) = own.is_failure() ? 0 : rows;
+    if (i == cuts.slots) conclude(own, heard, found, is_final);
+  }
+
+  HMOE_HOST_DEVICE void conclude(problem own, problem heard, problem found, bool is_final) const {
+    plan_notes& notes = *cuts.notes;
+    const std::int32_t bad = notes.first_bad_choice;
+    const std::int32_t dropped = notes.dropped;
+    const plan_verdict verdict{found, bad, bad == unset ? 0 : choices.id(bad)};
+    totals->verdict = verdict;
+    // A rank that is its own only source has told nobody of its input.
+    totals->own = cuts.sources == 1 ? own.with(heard) : own;
+    totals->inbox_failed = own.is_failure() || found.voids_step() ? 1 : 0;
+    notes.first_bad_choice = unset;
+    notes.dropped = notes.too_large = 0;
+    if (status != nullptr) status->raise_if_failed(verdict);
+    if (!is_final) return;
+    atomic_add(&tally->choices, choices.live_size());
+    atomic_add(&tally->dropped, dropped);
+  }
+};
+
+/// Gives the last level's choices their rows.
+struct inbox_addresses {
+  inbox_cuts cuts;
+  const std::int32_t* inbox_failed;
+  const std::int32_t* local_index;  // by rank; only for a straight plan, whose ordinals are rows already
+  std::int32_t k;
+  address* onward;
+  // Only for an inbox of tokens.
+  std::int32_t* token_slots;
+  float* token_weights;
+
+  /// Choice i is number j of its item, whose first that this rank owns is number `lead`, or k if there is none.
+  HMOE_HOST_DEVICE void place(std::int64_t i, std::int32_t j, const choice_record& choice, std::int32_t source,
+                              std::int32_t lead, std::int32_t leads_ordinal) const {
+    if (local_index != nullptr) {
+      const bool placed = choice.has_owner() && choice.ordinal >= 0;
+      onward[i] = placed ? address{local_index[choice.owner], choice.ordinal, choice.weight} : address{choice.has_owner() ? +address::failed : choice.owner};
+      return;
+    }
+    const bool failed = *inbox_failed != 0;
+    const std::int32_t first_row = cuts.first_row(choice.slot, source);
+    address at{0, saturating_add{}(first_row, choice.ordinal), choice.weight};
+    if (cuts.of_tokens) at = j == lead ? address{0, first_row + leads_ordinal, 1} : address{address::merged, lead};
+    onward[i] = !choice.has_owner() ? address{choice.owner} : failed ? address{address::failed} : at;
+    if (!cuts.of_tokens || failed || lead == k) return;
+    const std::int64_t entry = std::int64_t{first_row + leads_ordinal} * k + j;
+    token_slots[entry] = choice.has_owner() ? choice.slot : no_expert;
+    token_weights[entry] = choice.has_owner() ? choice.weight : 0;
+  }
+};
+
+/// By choice of a level that no hop follows, and whose records are in the workspace.
+struct place_held {
+  held_choices held;
+  inbox_addresses inbox;
+
+  HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
+    if (!inbox.cuts.of_tokens) return inbox.place(i, 0, held.record(i), 0, 0, 0);
+    const std::int32_t j = split_index(i, held.k).rest;
+    std::int32_t lead = 0;
+    while (lead < inbox.k && !held.records[i - j + lead].has_owner()) ++lead;
+    inbox.place(i, j, held.records[i], 0, lead, lead < inbox.k ? held.record(i - j + lead).ordinal : 0);
+  }
+};
+
+/// By worker. With fixed sizes, the rows past the last token must choose nothing.
+struct clear_token_tables {
+  static constexpr std::int64_t entries_per_worker = 8;
+
+  std::int64_t entries;
+  std::int32_t* slots;
+  float* weights;
+
+  HMOE_HOST_DEVICE std::int64_t workers() const { return ceil_div(entries, entries_per_worker); }
+  HMOE_HOST_DEVICE void operator()(std::int64_t worker) const {
+    for (std::int64_t i = worker; i < entries; i += workers()) {
+      slots[i] = no_expert;
+      weights[i] = 0;
+    }
+  }
+};
+
+}  // namespace hmoe::detail
