@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 
 LAUNCH = re.compile(
     r"^\[\d+,(?P<rank>\d+)\]<stderr>:cudasim: cost (?P<time>[\d.]+) us = (?P<parts>[^;]*); (?P<grid>[^;]*);"
-    r".* (?P<read>\d+) read from peers, (?P<written>\d+) written to peers.*: (?P<kernel>\S+)$",
+    r".* (?P<read>\d+) read from peers, (?P<written>\d+) written to peers; [^:]*: (?P<kernel>.*)$",
     re.MULTILINE,
 )
 
@@ -30,6 +30,10 @@ class Launch:
     microseconds: float = field(compare=False)
     parts: str = field(compare=False)
     link_bytes: int = field(compare=False)
+
+
+def kernel_name(launch: Launch) -> str:
+    return re.sub(r"^void |\w+::|<.*", "", launch.kernel)
 
 
 def last_step(launches: list[Launch]) -> list[Launch]:
@@ -69,7 +73,7 @@ def main() -> None:
     arguments = parser.parse_args()
     steps = run(arguments.simulator, arguments.ranks, arguments.command)
     for launch in steps[0]:
-        print(f"{launch.microseconds:9.2f} us  {launch.parts:45} {launch.grid:20} {launch.kernel[:60]}")
+        print(f"{launch.microseconds:9.2f} us  {launch.parts:45} {launch.grid:20} {kernel_name(launch)}")
     totals = [sum(launch.microseconds for launch in step) for step in steps]
     link_bytes = statistics.mean(sum(launch.link_bytes for launch in step) for step in steps)
     print(

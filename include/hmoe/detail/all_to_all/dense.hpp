@@ -73,15 +73,14 @@ class dense_exchange {
     exchange(on, mine, 0, receive, block_bytes);
   }
 
-  /// `all_to_all` of whole words as a tuple of steps. For blocks that need messages, they do nothing.
+  /// `all_to_all` of whole words as a tuple of steps. Only for blocks that need no messages.
   auto posting_steps(const std::int32_t* send, std::int32_t* receive, std::int64_t words) {
     const std::int64_t bytes = words * std::int64_t{sizeof(std::int32_t)};
     posted_block block =
         posted(reinterpret_cast<const std::byte*>(send), bytes, reinterpret_cast<std::byte*>(receive), bytes);
-    const bool posts = !sends_messages(bytes);
-    const auto post = few(posts ? context_.size() * words : 0, posted_word{block, words});
+    const auto post = few(context_.size() * words, posted_word{block, words});
     block.collecting = true;
-    return std::tuple_cat(std::tuple(post), context_.barrier_steps(context_.extras(), 0, posts),
+    return std::tuple_cat(std::tuple(post), context_.barrier_steps(context_.extras(), 0),
                           std::tuple(few(post.size, posted_word{block, words})));
   }
 

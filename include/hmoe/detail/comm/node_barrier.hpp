@@ -42,12 +42,15 @@ struct node_barrier {
     return reinterpret_cast<mailbox*>(mailboxes[owner])[(number % 2) * neighbours + writer];
   }
 
-  HMOE_HOST_DEVICE void post(int neighbour) const {
-    const std::uint64_t number = ++entered[neighbour];
-    mailbox& theirs = box(neighbour, self, number);
+  HMOE_HOST_DEVICE void write(mailbox& theirs, std::uint64_t number) const {
     theirs.tag = tag;
     theirs.offset = offset;
     store_release(&theirs.number, number);
+  }
+
+  HMOE_HOST_DEVICE void post(int neighbour) const {
+    const std::uint64_t number = ++entered[neighbour];
+    write(box(neighbour, self, number), number);
   }
 
   /// After giving up on a neighbour. It may yet read rows that this rank no longer keeps still, so it must

@@ -24,6 +24,12 @@ struct call_outputs {
 
 HMOE_HOST_DEVICE inline bool is_set(const std::int32_t* flag) { return flag != nullptr && *flag != 0; }
 
+/// A GPU loads both at once.
+HMOE_HOST_DEVICE inline bool is_either_set(const std::int32_t* one, const std::int32_t* other) {
+  if (one == nullptr) return is_set(other);
+  return (*one | *(other == nullptr ? one : other)) != 0;
+}
+
 /// One worker's share.
 HMOE_HOST_DEVICE inline void write_nan(matrix_view<std::byte> bytes, std::int64_t worker,
                                        std::int64_t workers) {
@@ -59,7 +65,7 @@ struct failed_rows {
 
   /// Gives whether the job has failed, and then does one worker's share.
   HMOE_HOST_DEVICE bool fill_if(const std::int32_t* halted, std::int64_t worker, std::int64_t workers) const {
-    if (!is_set(halted) && !is_set(flag)) return false;
+    if (!is_either_set(halted, flag)) return false;
     write_nan(rows, worker, workers);
     write_nan(row_weights, worker, workers);
     return true;

@@ -9,6 +9,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <type_traits>
 
 #include <hmoe/core/view.hpp>
@@ -140,11 +141,41 @@ struct item_rows {
   row_places places{};
   const address* all = nullptr;
 
-  /// Null for an item that is left out.
-  HMOE_HOST_DEVICE std::byte* of(std::int64_t item) const {
-    const address at = all == nullptr ? address{0, static_cast<std::int32_t>(item)} : all[item];
-    return at.has_row() ? places.row(at) : nullptr;
+  HMOE_HOST_DEVICE address at(std::int64_t item) const {
+    return all == nullptr ? address{0, static_cast<std::int32_t>(item)} : all[item];
   }
+  /// Null for an item that is left out.
+  HMOE_HOST_DEVICE std::byte* of(std::int64_t item) const { return at(item).has_row() ? places.row(at(item)) : nullptr; }
+};
+
+/// Short tables that a job or its steps will read. It is a hint: a GPU loads their first kilobytes early.
+struct small_tables {
+  static constexpr int most = 12;
+
+  const std::byte* starts[most] = {};
+  std::int32_t bytes[most] = {};
+  int count = 0;
+
+  /// Its values are whole words.
+  template <class T>
+  void add(const T* start, std::int64_t values = 1) {
+    if (start == nullptr) return;
+    starts[count] = reinterpret_cast<const std::byte*>(start);
+    bytes[count++] = static_cast<std::int32_t>(smaller<std::int64_t>(values * sizeof(T), INT32_MAX));
+  }
+  void add(const window_table& windows) {
+    add(windows.starts, (windows.barriers_entered == nullptr ? 1 : 2) * std::int64_t{windows.count});
+    add(windows.barriers_entered);
+  }
+};
+
+/// How the blocks of a GPU's job keep in step, if it has steps before or after it. Both are 0 between jobs.
+struct block_signals {
+  /// Apart, so that the polls of one do not delay the other.
+  static constexpr std::size_t sector_bytes = 32;
+
+  alignas(sector_bytes) std::int32_t opened = 0;
+  alignas(sector_bytes) std::int32_t finished = 0;
 };
 
 /// Copies each item's bytes to its addresses, and in inboxes its weights to their values.
@@ -155,7 +186,8 @@ struct scatter_job {
   std::int64_t bytes = 0;
   std::int64_t rows_written = 0;  // if they are known, and far fewer than the addresses
   failed_rows failure{};
-  std::int32_t* finished_blocks = nullptr;  // a word that is 0 between jobs, for those with steps afterwards
+  block_signals* signals = nullptr;
+  small_tables tables{};
 };
 
 /// In place of a body that writes a job's addresses.
@@ -168,6 +200,18 @@ template <class Backend, class Prepare>
 void prepare_addresses(Backend& on, const item_addresses& where, const Prepare& prepare) {
   if constexpr (!std::is_same_v<Prepare, addresses_ready>)
     run(on, limited(each(where.items * where.per_item, prepare), where.live, where.per_item));
+}
+
+/// Such a body, with a tuple of steps that must come first, unless they have run.
+template <class Prepare, class Steps>
+struct after_steps : Prepare {
+  std::optional<Steps> steps;
+};
+
+template <class Backend, class Prepare, class Steps>
+void prepare_addresses(Backend& on, const item_addresses& where, const after_steps<Prepare, Steps>& prepare) {
+  if (prepare.steps) run_all(on, *prepare.steps);
+  prepare_addresses(on, where, static_cast<const Prepare&>(prepare));
 }
 
 /// As a `scatter_job`, but writes each row as its `coded_layout`. With no addresses, item i goes to row i of target 0.
@@ -210,7 +254,8 @@ struct gather_job {
   /// Only on the host: each target's rows are first summed apart, and rounded as a message would round them.
   bool by_target = false;
   failed_rows failure{};
-  std::int32_t* finished_blocks = nullptr;  // as in `scatter_job`
+  block_signals* signals = nullptr;
+  small_tables tables{};
 
   HMOE_HOST_DEVICE bool mixed() const { return first_wide != none_wide || wide_output; }
 };

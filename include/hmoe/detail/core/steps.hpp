@@ -26,6 +26,12 @@ struct few_step {
   Body body;
 };
 
+/// The first of the steps after a row job, if it does not depend on that job. A GPU does it meanwhile.
+template <class Body>
+struct meanwhile : few_step<Body> {
+  explicit meanwhile(const few_step<Body>& step) : few_step<Body>(step) {}
+};
+
 /// `sums[i]` becomes the sum of `value(j)` over j < i, for i up to and including `size`.
 /// Values are not negative, and sums saturate.
 template <class Value>

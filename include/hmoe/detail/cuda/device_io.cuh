@@ -92,13 +92,11 @@ class cuda_io {
     }
   }
 
-  std::tuple<few_step<kernels::post_to_neighbour>, few_step<kernels::await_neighbour>> barrier_steps(
+  std::tuple<few_step<kernels::meet_neighbour>> barrier_steps(
       const node_barrier& where) const {
     const auto timeout =
         std::chrono::duration_cast<std::chrono::duration<std::uint64_t, std::nano>>(peers_.timeout());
-    return {few(where.neighbours, kernels::post_to_neighbour{where, halted()}),
-            few(where.neighbours,
-                 kernels::await_neighbour{where, reporter(), neighbour_reports(), timeout.count()})};
+    return {few(where.neighbours, kernels::meet_neighbour{where, reporter(), neighbour_reports(), timeout.count()})};
   }
 
   void barrier(cuda_backend& on, const node_barrier& where) const {

@@ -1,7 +1,9 @@
 // Launches the row primitives, with the widest moves that the addresses allow.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <tuple>
 #include <type_traits>
 
 #include <hmoe/detail/cuda/block_copy.cuh>
@@ -41,23 +43,51 @@ concept is_cuda = std::is_same_v<Backend, cuda_backend>;
 template <class Job>
 launch_shape shape_for_job(const cuda_backend& backend, const Job& job, std::int64_t warps_per_item, bool has_steps) {
   const std::int64_t least = has_steps || job.failure.rows.rows > 0 ? 1 : 0;
-  return shape_for_warps(backend, larger(job.where.items * warps_per_item, least), has_steps || job.where.live != nullptr);
+  const std::int64_t warps = larger(job.where.items * warps_per_item, least);
+  return has_steps || job.where.live != nullptr ? shape_for_wave(backend, warps) : shape_for_warps(backend, warps);
 }
 
 /// Its blocks count themselves off only if the steps have anything to do.
 template <class Job, class... Steps>
-Job followed_by(Job job, const Steps&... afterwards) {
-  if (((threads_for(afterwards) == 0) && ...)) job.finished_blocks = nullptr;
+Job ready_to_launch(Job job, const item_rows& other_side, const Steps&... afterwards) {
+  if (((threads_for(afterwards) == 0) && ...)) job.signals = nullptr;
+  job.tables.add(job.where.halted);
+  job.tables.add(job.failure.flag);
+  job.tables.add(job.places.windows);
+  job.tables.add(other_side.places.windows);
   return job;
 }
 
-template <class Word, is_cuda Backend, class Prepare, class... Steps>
-void scatter_words(Backend& backend, const scatter_job& asked, const Prepare& prepare, const Steps&... afterwards) {
-  const scatter_job job = followed_by(asked, afterwards...);
-  const auto pieces = static_cast<std::uint32_t>(larger<std::int64_t>(
-      ceil_div(job.bytes / std::int64_t{sizeof(Word)}, kernels::lane_words<Word>::warp_words), 1));
-  backend.template launch<&kernels::scatter_rows<Word, Prepare, kernels::step_chain<Steps...>>>(
-      shape_for_job(backend, job, pieces, job.finished_blocks != nullptr), job, pieces, prepare, chain_of(~0U, afterwards...));
+/// `opening` is a chain of steps that keep `opening_threads` busy.
+template <class Word, is_cuda Backend, class Opening, class Prepare, class... Steps>
+void scatter_words(Backend& backend, const scatter_job& asked, const Opening& opening, std::int64_t opening_threads,
+                   const Prepare& prepare, const Steps&... afterwards) {
+  const scatter_job job = ready_to_launch(asked, asked.source, afterwards...);
+  const divisor pieces = larger<std::int64_t>(ceil_div(job.bytes / std::int64_t{sizeof(Word)}, kernels::lane_words<Word>::warp_words), 1);
+  // Blocks that take whole items spread them over more multiprocessors.
+  const int threads = opening_threads > kernels::wave_threads ? kernels::most_block_threads : kernels::wave_threads;
+  const launch_shape shape = std::is_same_v<Prepare, addresses_ready> ? shape_for_job(backend, job, pieces, job.signals != nullptr)
+     : shape_for_wave(backend, larger<std::int64_t>(job.where.items, 1) * larger<std::int32_t>(pieces, threads / kernels::warp_size), threads);
+  backend.template launch<&kernels::scatter_rows<Word, Opening, Prepare, kernels::step_chain<Steps...>>>(
+      shape, job, pieces, divisor(shape.blocks), opening, opening_threads > 0, prepare, chain_of(~0U, afterwards...));
+}
+
+template <is_cuda Backend, class Prepare, class... Steps>
+void scatter_wide_words(Backend& backend, const scatter_job& job, const Prepare& prepare, const Steps&... afterwards) {
+  scatter_words<uint4>(backend, job, chain_of(0), 0, prepare, afterwards...);
+}
+
+/// Steps that are short enough for one block need no launch of their own.
+template <is_cuda Backend, class Prepare, class... First, class... Steps>
+void scatter_wide_words(Backend& backend, const scatter_job& job, const after_steps<Prepare, std::tuple<First...>>& prepare,
+                        const Steps&... afterwards) {
+  const auto launch = [&](const First&... first) {
+    const bool joins = prepare.steps && ((first.size <= largest_in_block<First>) && ...) && ((threads_for(afterwards) > 0) || ...);
+    if (prepare.steps && !joins) run(backend, first...);
+    scatter_words<uint4>(backend, job, chain_of(~0U, first...), joins ? std::max({threads_for(first)...}) : 0,
+                         static_cast<const Prepare&>(prepare), afterwards...);
+  };
+  std::apply(launch, prepare.steps.value_or(std::tuple<First...>{}));
 }
 
 /// Only rows of whole 16-byte words share a launch with the rest, so that there are few kernels to compile.
@@ -65,14 +95,14 @@ template <is_cuda Backend, class Prepare = addresses_ready, class... Steps>
 void scatter_rows(Backend& backend, const scatter_job& job, const Prepare& prepare = {}, const Steps&... afterwards) {
   const std::uintptr_t addresses =
       job.places.alignment_bits() | job.source.places.alignment_bits() | static_cast<std::uintptr_t>(job.bytes);
-  if (addresses % sizeof(uint4) == 0) return scatter_words<uint4>(backend, job, prepare, afterwards...);
+  if (addresses % sizeof(uint4) == 0) return scatter_wide_words(backend, job, prepare, afterwards...);
   prepare_addresses(backend, job.where, prepare);
   if (addresses % sizeof(std::uint32_t) == 0)
-    scatter_words<std::uint32_t>(backend, job, addresses_ready{});
+    scatter_words<std::uint32_t>(backend, job, chain_of(0), 0, addresses_ready{});
   else if (addresses % sizeof(std::uint16_t) == 0)
-    scatter_words<std::uint16_t>(backend, job, addresses_ready{});
+    scatter_words<std::uint16_t>(backend, job, chain_of(0), 0, addresses_ready{});
   else
-    scatter_words<std::uint8_t>(backend, job, addresses_ready{});
+    scatter_words<std::uint8_t>(backend, job, chain_of(0), 0, addresses_ready{});
   if constexpr (sizeof...(Steps) > 0) run(backend, afterwards...);
 }
 
@@ -99,10 +129,10 @@ void gather_pieces(Backend& backend, const gather_job& job, std::int64_t pieces,
     gather_pieces<Sum>(backend, job, pieces);
     run(backend, afterwards...);
   } else {
-    const gather_job whole = followed_by(job, afterwards...);
+    const gather_job whole = ready_to_launch(job, job.output, afterwards...);
+    const launch_shape shape = shape_for_job(backend, job, pieces, whole.signals != nullptr);
     backend.template launch<&kernels::gather_rows<Sum, kernels::step_chain<Steps...>>>(
-        shape_for_job(backend, job, pieces, whole.finished_blocks != nullptr), whole, static_cast<std::uint32_t>(pieces),
-        chain_of(~0U, afterwards...));
+        shape, whole, divisor(pieces), divisor(shape.blocks), chain_of(~0U, afterwards...));
   }
 }
 

@@ -25,7 +25,7 @@ struct replicated_expert {
 };
 
 struct slot_map {
-  std::uint32_t slots_per_rank = 1;
+  divisor slots_per_rank;
   std::int32_t ranks = 0;
   std::int32_t replicated_count = 0;
   std::int32_t replica_count = 0;  // the slots of those experts
@@ -36,7 +36,7 @@ struct slot_map {
   const std::int32_t* node_of = nullptr;       // by rank
 
   HMOE_HOST_DEVICE std::int32_t rank_of(std::int32_t slot) const {
-    return static_cast<std::int32_t>(static_cast<std::uint32_t>(slot) / slots_per_rank);
+    return static_cast<std::int32_t>(slots_per_rank.into(static_cast<std::uint32_t>(slot)));
   }
 };
 
@@ -62,7 +62,7 @@ class slot_tables {
 
   /// Fills these tables, and gives a map that reads their `copy`.
   slot_map write(const placement& where, const topology& nodes, const slot_tables& copy) const {
-    slot_map map{.slots_per_rank = static_cast<std::uint32_t>(slots_per_rank_),
+    slot_map map{.slots_per_rank = slots_per_rank_,
                  .ranks = where.ranks(),
                  .experts = copy.experts_,
                  .replicated = copy.replicated_,

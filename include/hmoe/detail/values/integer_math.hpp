@@ -1,6 +1,7 @@
 // Small arithmetic that the host and the GPU share.
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <cstring>
 
@@ -35,15 +36,39 @@ HMOE_HOST_DEVICE constexpr std::int64_t round_up(std::int64_t value, std::int64_
   return ceil_div(value, multiple) * multiple;
 }
 
-/// An index cut in two, as `whole * divisor + rest`. It divides in 32 bits where it can, which is several times
-/// as fast on a GPU.
+/// A number above 0 that many indices are divided by. Multiplying by its reciprocal is several times as fast.
+class divisor {
+ public:
+  HMOE_HOST_DEVICE constexpr divisor(std::int64_t value = 1)
+      : reciprocal_(value > 1 ? UINT64_MAX / value + 1 : 0), value_(static_cast<std::int32_t>(value)) {}
+
+  HMOE_HOST_DEVICE constexpr operator std::int32_t() const { return value_; }
+
+  /// For an index that is not negative.
+  HMOE_HOST_DEVICE std::int64_t into(std::int64_t index) const {
+    constexpr int half = 32;
+    if (index > UINT32_MAX) return index / value_;
+    const auto low = static_cast<std::uint32_t>(index);
+    const std::uint64_t high = (reciprocal_ >> half) * low + (std::uint64_t{static_cast<std::uint32_t>(reciprocal_)} * low >> half);
+    return value_ == 1 ? low : static_cast<std::uint32_t>(high >> half);
+  }
+
+ private:
+  std::uint64_t reciprocal_;
+  std::int32_t value_;
+};
+
+/// An index cut in two, as `whole * by + rest`.
 struct split_index {
   std::int64_t whole;
   std::int32_t rest;
 
-  HMOE_HOST_DEVICE split_index(std::int64_t index, std::uint32_t divisor)
-      : whole(index <= UINT32_MAX ? static_cast<std::uint32_t>(index) / divisor : index / divisor),
-        rest(static_cast<std::int32_t>(index - whole * divisor)) {}
+  HMOE_HOST_DEVICE split_index(std::int64_t index, const divisor& by)
+      : whole(by.into(index)), rest(static_cast<std::int32_t>(index - whole * by)) {}
+  /// For a number that is seldom divided by.
+  HMOE_HOST_DEVICE split_index(std::int64_t index, std::integral auto by)
+      : whole(index <= UINT32_MAX ? static_cast<std::uint32_t>(index) / static_cast<std::uint32_t>(by) : index / by),
+        rest(static_cast<std::int32_t>(index - whole * by)) {}
 };
 
 /// Where run `part` starts when `total` items form `parts` consecutive runs, the longer ones first.

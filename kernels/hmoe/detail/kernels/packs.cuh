@@ -50,7 +50,14 @@ struct alignas(widest_load) pack {
     }
   }
 
-  __device__ float operator[](int i) const { return static_cast<float>(element(i)); }
+  __device__ float operator[](int i) const {
+    // A bfloat16 is the upper half of a float, which one instruction can make of either half of a word.
+    constexpr std::uint32_t upper_half = 0xffff0000;
+    if constexpr (std::is_same_v<T, bfloat16>)
+      return __uint_as_float(i % 2 == 0 ? words[i / 2] << 16 : words[i / 2] & upper_half);
+    else
+      return static_cast<float>(element(i));
+  }
 
   __device__ static pack rounded(const float (&values)[size]) {
     pack made;

@@ -7,6 +7,7 @@
 #include <hmoe/detail/comm/call.hpp>
 #include <hmoe/detail/comm/message_list.hpp>
 #include <hmoe/detail/comm/node_barrier.hpp>
+#include <hmoe/detail/kernels/grid.cuh>
 
 namespace hmoe::detail::kernels {
 
@@ -53,17 +54,8 @@ __device__ inline std::uint64_t nanoseconds_now() {
   return now;
 }
 
-struct post_to_neighbour {
-  node_barrier where;
-  const std::int32_t* halted;
-
-  // A halted rank has not done its part, and must not say that it has.
-  __device__ void operator()(std::int64_t neighbour) const {
-    if (*halted == 0) where.post(static_cast<int>(neighbour));
-  }
-};
-
-struct await_neighbour {
+/// By neighbour, each in a thread of its own. Only a host reads the places of a barrier.
+struct meet_neighbour {
   /// Shorter waits are routine, and not worth a trip to the host's memory.
   static constexpr std::uint64_t notable_nanoseconds = 100'000;
   /// Between polls of a notable wait.
@@ -76,14 +68,22 @@ struct await_neighbour {
 
   __device__ void operator()(std::int64_t index) const {
     const int neighbour = static_cast<int>(index);
+    const std::uint64_t number = where.entered[neighbour] + 1;
+    mailbox& theirs = where.box(neighbour, where.self, number);
+    const mailbox& mine = where.box(where.self, neighbour, number);
+    load_now(&theirs);
+    load_now(&mine);
+    // A halted rank has not done its part, and must not say that it has.
     if (*reporter.halted != 0) return;
+    where.entered[neighbour] = number;
+    where.write(theirs, number);
     const std::uint64_t start = nanoseconds_now();
     std::uint64_t waited = 0;
     bool notable = false;
-    while (!where.arrived(neighbour)) {
+    while (load_acquire(&mine.number) != number) {
       waited = nanoseconds_now() - start;
       if (waited < notable_nanoseconds) continue;
-      if (!notable) store_release(&reports[neighbour].awaited, where.entered[neighbour]);
+      if (!notable) store_release(&reports[neighbour].awaited, number);
       notable = true;
       // This clock runs on while a job is suspended, so it decides only when the host's cannot.
       if (load_acquire(&reporter.report->stop) != 0 ||
@@ -99,7 +99,12 @@ struct await_neighbour {
                     load_acquire(&reports[neighbour].waited_nanoseconds) + waited);
       store_release(&reports[neighbour].awaited, 0);
     }
-    if (!where.read_arrival(neighbour)) reporter.raise(fault::mismatch);
+    if (mine.tag == where.tag) return;
+    // The other neighbours must hear of it too, so the rank halts only when its other threads have posted.
+    for (int other = 0; other < where.neighbours;) {
+      if (load_acquire(&where.entered[other]) == number || *static_cast<volatile std::int32_t*>(reporter.halted) != 0) ++other;
+    }
+    reporter.raise(fault::mismatch);
   }
 };
 

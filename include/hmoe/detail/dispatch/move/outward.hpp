@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <tuple>
+#include <type_traits>
 
 #include <hmoe/detail/dispatch/move/hop_messages.hpp>
 #include <hmoe/detail/dispatch/move/inbox_rows.hpp>
@@ -94,7 +95,8 @@ class outward_mover {
     const plan_level& level = plan_.levels[index];
     rows.where = {level.onward, level.items, parts_.shape.k, parts_.ranks.halted(), level.live};
     rows.bytes = job_.wire_bytes();
-    rows.finished_blocks = &parts_.ledger.words()->finished_blocks;
+    rows.signals = &parts_.ledger.words()->signals;
+    if constexpr (!std::is_same_v<Prepare, addresses_ready>) prepare.list_tables(rows.tables, parts_.shape.ranks, parts_.routes.most_peers);
     const bool of_tokens = index == 0 || plan_.layout.planner == planner_kind::shared;
     if (!of_tokens || job_.form == coding::plain) {
       rows.source = of_tokens ? item_rows{places_of(job_.tokens.bytes())}

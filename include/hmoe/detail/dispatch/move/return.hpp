@@ -122,7 +122,7 @@ class return_mover {
     sums.wide_output = wide && level > 0;
     sums.weighted = job_.weighted && level == (shape_.by_choice() ? 0 : hops_);
     sums.by_target = plan_.layout.straight() && level == hops_ && !shape_.by_choice();
-    sums.finished_blocks = &parts_.ledger.words()->finished_blocks;
+    sums.signals = &parts_.ledger.words()->signals;
     if (level == 0 && job_.addend.data != nullptr) {
       sums.addend = job_.addend.columns(first_column, coding.width);
       sums.addend.data += first_token_ * sums.addend.stride;
@@ -185,7 +185,7 @@ class return_mover {
                         few(now && has_verdicts_ && areas.index() == 0 ? 1 : 0,
                             conclude_verdict{plan_.head.totals, words, throws_ || job_.outcome->refusal ? nullptr : parts_.errors.status(), parts_.ranks.halted()}));
     };
-    std::apply(write, std::tuple_cat(std::tuple(tell, messages.open()), areas.barrier_steps(), hear(!areas.by_messages())));
+    std::apply(write, std::tuple_cat(std::tuple(meanwhile(tell), messages.open()), areas.barrier_steps(), hear(!areas.by_messages())));
     if (!areas.by_messages()) return;
     messages.exchange();
     run_all(on_, std::tuple(messages.close()), hear(true));

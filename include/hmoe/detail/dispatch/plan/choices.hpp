@@ -91,7 +91,7 @@ HMOE_HOST_DEVICE choice_record record_of(const plan_input& choices, std::int64_t
   const expert_slots slots = pick.map.experts[expert];
   const std::int32_t slot = slots.replicas == 1 ? slots.first : pick.map.replica_slot[pick(choices, i, slots)];
   const std::int32_t owner = pick.map.rank_of(slot);
-  return {owner, slot - owner * static_cast<std::int32_t>(pick.map.slots_per_rank), 0, weight};
+  return {owner, slot - owner * pick.map.slots_per_rank, 0, weight};
 }
 
 }  // namespace hmoe::detail

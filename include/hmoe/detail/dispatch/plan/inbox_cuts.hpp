@@ -30,7 +30,8 @@ struct inbox_cuts {
     return cells[column * sources + source] - cells[column * sources];
   }
   HMOE_HOST_DEVICE std::int32_t first_row(std::int32_t slot, std::int64_t source) const {
-    return of_tokens ? before(slots, source) : saturating_add{}(starts[slot], before(slot, source));
+    const std::int32_t start = starts[slot];
+    return saturating_add{}(of_tokens ? 0 : start, before(of_tokens ? slots : slot, source));
   }
 
   /// Too many for `rows_per_expert` count as more than any inbox holds.
@@ -44,12 +45,14 @@ struct inbox_cuts {
   }
 
   HMOE_HOST_DEVICE std::int32_t rows() const {
-    const std::int32_t all = of_tokens ? before(slots, sources) : starts[slots];
-    return cells[cell_count()] == INT32_MAX ? INT32_MAX : all;
+    const std::int32_t of_slots = starts[slots];
+    const std::int32_t tokens = before(slots, sources);
+    return cells[cell_count()] == INT32_MAX ? INT32_MAX : of_tokens ? tokens : of_slots;
   }
   HMOE_HOST_DEVICE problem own_problem() const {
+    const std::int32_t largest = -notes->negated_largest_count;
     const std::int32_t all = rows();
-    if (all > capacity) return problem::of(problem_kind::overflow, self, rows_per_expert == 0 ? all : -notes->negated_largest_count);
+    if (all > capacity) return problem::of(problem_kind::overflow, self, rows_per_expert == 0 ? all : largest);
     return all > room ? problem::of(lack_of_room, self, all) : problem{};
   }
 };
@@ -59,7 +62,7 @@ template <class Blocks>
 struct read_cell {
   Blocks blocks;
   count_block block;
-  std::uint32_t sources;
+  divisor sources;
   std::int32_t slots;
   std::int32_t first_source;  // as a rank
   std::int32_t tag;
@@ -71,13 +74,11 @@ struct read_cell {
     const std::int32_t source = first_source + index;
     const bool is_last = column == slots;
     const std::int32_t rows = blocks.word(source, is_last ? block.tokens() : count_block::first_slot + static_cast<std::int32_t>(column));
+    const auto kind = static_cast<problem_kind>(blocks.word(source, count_block::kind));
+    const bool same_tag = blocks.word(source, count_block::tag) == tag;
     // After a failure on a GPU, what was received means nothing.
     if (is_set(halted)) return 0;
-    if (is_last) {
-      const auto kind = static_cast<problem_kind>(blocks.word(source, count_block::kind));
-      const bool same_tag = blocks.word(source, count_block::tag) == tag;
-      notes->heard.note(problem::of(same_tag ? kind : smaller(kind, problem_kind::other_tag), source));
-    }
+    if (is_last) notes->heard.note(problem::of(same_tag ? kind : smaller(kind, problem_kind::other_tag), source));
     return rows;
   }
 };
@@ -88,9 +89,10 @@ struct choice_tally {
   std::int64_t dropped = 0;
 };
 
-/// By slot and once more, and then by source.
+/// By cell, and so at least by slot and once more.
 struct close_plan {
   inbox_cuts cuts;
+  divisor sources;
   plan_input choices;
   std::int32_t* offsets;
   std::int32_t* counts;
@@ -99,37 +101,38 @@ struct close_plan {
   choice_tally* tally;  // null if the plan has been counted already
   std::int64_t* rows_received;
 
-  std::int64_t size() const { return cuts.slots + std::int64_t{1} + cuts.sources; }
+  std::int64_t size() const { return cuts.cell_count(); }
 
-  HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
-    const problem own = cuts.own_problem();
+  HMOE_HOST_DEVICE void operator()(std::int64_t cell) const {
+    // A GPU waits for all of these loads at once.
+    const auto [slot, source] = split_index(cell, sources);
+    const std::int32_t from_source = cuts.cells[cell + 1] - cuts.cells[cell];
+    const std::int32_t start = cuts.starts[slot];
+    const std::int32_t rows = cuts.before(slot, sources);
     const problem heard = cuts.notes->heard;
+    const problem own = cuts.own_problem();
     const problem found = heard.with(own).with(choices.stale() ? problem::of(problem_kind::stale_graph, cuts.self) : problem{});
     const bool is_final = tally != nullptr && found.kind() != problem_kind::too_large && found.kind() != problem_kind::must_grow;
-    if (i > cuts.slots) {
-      const std::int64_t source = i - cuts.slots - 1;
-      std::int64_t rows = 0;
-      for (std::int64_t cell = source; cell < std::int64_t{cuts.slots} * cuts.sources; cell += cuts.sources)
-        rows += cuts.cells[cell + 1] - cuts.cells[cell];
-      if (is_final) atomic_add(&rows_received[source], rows);
-      return;
-    }
-    const std::int32_t start = cuts.starts[i];
-    const std::int32_t rows = i < cuts.slots ? cuts.before(i, cuts.sources) : cuts.rows();
-    offsets[i] = own.is_failure() ? 0 : start;
-    (i < cuts.slots ? counts[i] : totals->live_rows) = own.is_failure() ? 0 : rows;
-    if (i == cuts.slots) conclude(own, heard, found, is_final);
+    if (slot < cuts.slots && is_final && from_source != 0) atomic_add(&rows_received[source], from_source);
+    if (source != 0) return;
+    offsets[slot] = own.is_failure() ? 0 : start;
+    if (slot < cuts.slots)
+      counts[slot] = own.is_failure() ? 0 : rows;
+    else
+      conclude(own, heard, found, is_final);
   }
 
   HMOE_HOST_DEVICE void conclude(problem own, problem heard, problem found, bool is_final) const {
     plan_notes& notes = *cuts.notes;
     const std::int32_t bad = notes.first_bad_choice;
     const std::int32_t dropped = notes.dropped;
+    const std::int32_t rows = cuts.rows();
     const plan_verdict verdict{found, bad, bad == unset ? 0 : choices.id(bad)};
     totals->verdict = verdict;
     // A rank that is its own only source has told nobody of its input.
-    totals->own = cuts.sources == 1 ? own.with(heard) : own;
+    totals->own = sources == 1 ? own.with(heard) : own;
     totals->inbox_failed = own.is_failure() || found.voids_step() ? 1 : 0;
+    totals->live_rows = own.is_failure() ? 0 : rows;
     notes.first_bad_choice = unset;
     notes.dropped = notes.too_large = 0;
     if (status != nullptr) status->raise_if_failed(verdict);

@@ -15,7 +15,7 @@ struct ledger_words {
   plan_notes notes;
   choice_tally tally;
   std::uint64_t placement_fingerprint = 0;
-  std::int32_t finished_blocks = 0;
+  block_signals signals;
   // Of the call that is bringing rows back.
   returned_verdict returned;
   plan_verdict conclusion;

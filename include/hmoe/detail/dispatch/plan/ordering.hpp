@@ -9,7 +9,7 @@
 namespace hmoe::detail {
 
 /// Gathered with atomics during a plan.
-struct plan_notes {
+struct alignas(packet_alignment) plan_notes {
   // The steps that close a plan reset these.
   std::int32_t first_bad_choice = unset;
   std::int32_t dropped = 0;
@@ -58,8 +58,8 @@ struct held_choices {
   choice_record* records;
   std::int32_t* keys;  // [choice][list]
   std::int32_t* ordinals;
-  std::uint32_t k;
-  std::uint32_t lists;
+  divisor k;
+  divisor lists;
   std::uint32_t merged;
   // Only for a rank's own tokens: the list that gives their records' ordinals.
   std::int32_t numbering = key_lists::none;
@@ -75,7 +75,8 @@ struct held_choices {
     if ((merged >> list) % 2 == 0) return i;
     const std::int32_t own = key(i, list);
     std::int32_t back = 0;
-    for (std::int32_t j = 1, earlier = split_index(i, k).rest; j <= earlier; ++j) back = key(i - j, list) == own ? j : back;
+    const std::int32_t* earlier = &keys[i * lists + list];
+    for (std::int32_t j = 1, count = split_index(i, k).rest; j <= count; ++j) back = *(earlier -= lists) == own ? j : back;
     return i - back;
   }
 

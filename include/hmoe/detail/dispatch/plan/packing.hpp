@@ -30,7 +30,7 @@ struct write_records {
   HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
     const auto [item, j] = split_index(i, held.k);
     const choice_record choice = held.record(i);
-    const bool stopped = is_set(halted) || is_set(too_large);
+    const bool stopped = is_either_set(too_large, halted);
     const bool leaves = kind == hop_kind::leave && j == 0 && !stopped && has_any_owner(i);
     onward[i] = leaves ? address{0, static_cast<std::int32_t>(item)} : address{};
     terms[i] = {choice.has_owner() ? +address::failed : choice.owner};
@@ -54,14 +54,27 @@ struct write_records {
     *head = {item_sources == nullptr ? self : item_sources[item], static_cast<std::int32_t>(item),
              (kind == hop_kind::messages ? 0 : result_start) + result, j};
     const std::int32_t own_key = held.key(i, item_list);
-    for (std::int32_t other = 0; other < static_cast<std::int32_t>(held.k); ++other) {
-      if (held.key(i - j + other, item_list) != own_key) head->choices()[other] = {};
+    // A GPU loads a few keys before it stores anything.
+    constexpr std::int32_t at_once = 8;
+    for (std::int32_t first = 0; first < held.k; first += at_once) {
+      bool elsewhere[at_once];
+      for (std::int32_t n = 0; n < at_once; ++n) elsewhere[n] = held.key(i - j + smaller(first + n, held.k - 1), item_list) != own_key;
+      for (std::int32_t n = 0; n < at_once; ++n) {
+        if (first + n < held.k && elsewhere[n]) head->choices()[first + n] = {};
+      }
     }
+  }
+
+  void list_tables(small_tables& tables, std::int32_t ranks, std::int32_t peers) const {
+    tables.add(next, ranks);
+    tables.add(result_starts.sums, peers + 1);
+    tables.add(too_large);
+    tables.add(records.windows.starts, std::int64_t{2} * records.windows.count);
   }
 
   HMOE_HOST_DEVICE bool has_any_owner(std::int64_t first) const {
     bool any = false;
-    for (std::uint32_t j = 0; j < held.k; ++j) any |= held.key(first + j, item_list) >= 0;
+    for (std::int32_t j = 0; j < held.k; ++j) any |= held.key(first + j, item_list) >= 0;
     return any;
   }
 };
@@ -72,7 +85,7 @@ struct arrived_items {
   packet_starts items;
   packet_starts result_starts;  // only where messages have no gaps
   std::int32_t peers;
-  std::uint32_t k;
+  divisor k;
   bool spaced;
   bool left;  // whether their rows are where the senders held them
   bool by_choice;
@@ -134,6 +147,13 @@ struct place_arrival {
     const arrived_items::arrival got = arrived.take(i);
     inbox.place(i, got.j, got.choice, got.head.source, got.head.first_choice,
                 inbox.cuts.of_tokens ? got.all[got.head.first_choice].ordinal : 0);
+  }
+
+  void list_tables(small_tables& tables, std::int32_t /*ranks*/, std::int32_t peers) const {
+    tables.add(arrived.items.sums, peers + 1);
+    tables.add(inbox.cuts.cells, inbox.cuts.cell_count());
+    tables.add(inbox.cuts.starts, inbox.cuts.slots);
+    tables.add(arrived.records.windows.starts, std::int64_t{2} * arrived.records.windows.count);
   }
 };
 

@@ -74,7 +74,7 @@ class planner {
     numbering_ = key_lists::none;
   }
   held_choices held() const {
-    return {space().records, space().keys, space().ordinals, static_cast<std::uint32_t>(shape.k), lists.count, lists.merged, numbering_,
+    return {space().records, space().keys, space().ordinals, shape.k, lists.count, lists.merged, numbering_,
             made->layout.straight() ? space().inbound : nullptr, count_block{shape.slots, made->layout.hop_count}.words()};
   }
 
@@ -113,13 +113,14 @@ class planner {
   template <class Blocks>
   auto cutting_steps(const Blocks& blocks) const {
     const inbox_cuts all = cuts();
-    const read_cell<Blocks> cell{blocks, {shape.slots}, static_cast<std::uint32_t>(all.sources), all.slots,
+    const read_cell<Blocks> cell{blocks, {shape.slots}, all.sources, all.slots,
                                  all.sources == 1 ? all.self : 0, choices.tag, notes, parts.ranks.halted()};
     return std::tuple(scan(all.cell_count(), cell, all.cells), scan(all.slots, all, all.starts));
   }
 
   few_step<close_plan> closing_step(const inbox_cuts& all, bool tallies = true) const {
     const close_plan close{all,
+ all.sources,
                            choices,
                            made->head.offsets,
                            made->head.counts,
@@ -184,7 +185,7 @@ class planner {
             made->head.arrived.items(areas.index()),
             areas.by_messages() && !layout.spaced ? made->head.arrived.results(areas.index()) : packet_starts{},
             static_cast<std::int32_t>(areas.peers().upstream.size()),
-            static_cast<std::uint32_t>(shape.k),
+            shape.k,
             layout.spaced,
             layout.kind == hop_kind::leave,
             shape.by_choice(),

@@ -74,7 +74,7 @@ struct count_arrived {
 struct packet_blocks {
   row_places headers;
   const block_place* places;
-  std::int32_t words;
+  divisor words;
 
   HMOE_HOST_DEVICE std::int32_t& word(std::int64_t block, std::int32_t index) const {
     const block_place place = places[block];

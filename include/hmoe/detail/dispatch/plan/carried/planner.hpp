@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <tuple>
+#include <utility>
 
 #include <hmoe/detail/dispatch/move/outward.hpp>
 #include <hmoe/detail/dispatch/plan/carried/packets.hpp>
@@ -46,7 +48,11 @@ class carried_planner {
     plan_.lay_out(parts_.shape);
     job_.plan = &plan_;
     const int hops = plan_.layout.hop_count;
-    for (int index = 0; index < hops; ++index) cross(index, index == 0 ? open() : relay(index));
+    auto [ordered, opening] = open();
+    for (int index = 0; index < hops; ++index) {
+      if (index > 0) ordered = relay(index);
+      cross(index, ordered, index == 0 ? std::optional(opening) : std::nullopt);
+    }
 
     const problem found = steps_.read_back();
     if (steps_.refuses(found, problem_kind::bad_id) || job_.outcome->refusal) return true;
@@ -70,7 +76,8 @@ class carried_planner {
     return scan(2 * sent.peers, count_sent{steps_.counts_of(ordered.items), steps_.counts_of(ordered.results), sent.peers, steps_.notes}, sent.of_hop(index));
   }
 
-  hop_lists open() {
+  /// Gives the first hop's lists, and the steps that order them.
+  auto open() {
     const rank_routes& routes = parts_.routes;
     const source_room& room = plan_.layout.room;
     const slot_map& map = parts_.ledger.map();
@@ -84,9 +91,8 @@ class carried_planner {
     };
     const check_room check{room, plan_.tokens, ranks, count_by(nullptr, ranks), count_by(map.node_of, nodes), parts_.tables.node_size, steps_.notes};
     own_ = steps_.blocks();
-    run_all(steps_.on, steps_.opening_steps(nearest_replica{map, parts_.ranks.rank()}),
-            std::tuple(few(ranks + nodes, check), counting_step(0, ordered)));
-    return ordered;
+    return std::pair(ordered, std::tuple_cat(steps_.opening_steps(nearest_replica{map, parts_.ranks.rank()}),
+            std::tuple(few(ranks + nodes, check), counting_step(0, ordered))));
   }
 
   hop_lists relay(int index) {
@@ -95,7 +101,8 @@ class carried_planner {
     return ordered;
   }
 
-  void cross(int index, hop_lists ordered) {
+  template <class Steps>
+  void cross(int index, hop_lists ordered, const std::optional<Steps>& opening) {
     Backend& on = steps_.on;
     const hop_areas<Backend> here = areas(index);
     const hop_tables& tables = parts_.tables.hops[index];
@@ -114,7 +121,7 @@ class carried_planner {
     const auto close = std::tuple_cat(steps_.cutting_steps(packet_blocks{headers, parts_.tables.arrivals, words}),
                                       std::tuple(steps_.closing_step(steps_.cuts())));
     const auto fill = [&](const auto&... afterwards) {
-      outward_mover(parts_, on, job_).fill_packets(here, form(before), steps_.packer(here, ordered), prefixes, afterwards...);
+      outward_mover(parts_, on, job_).fill_packets(here, form(before), after_steps<write_records, Steps>{steps_.packer(here, ordered), opening}, meanwhile(prefixes), afterwards...);
     };
     if (!here.by_messages()) return std::apply(fill, std::tuple_cat(here.barrier_steps(), count, close));
     hop_messages messages(here, on, parts_.shape.exact() ? message_sizes::headers : message_sizes::padded);

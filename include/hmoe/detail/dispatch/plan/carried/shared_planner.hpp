@@ -35,7 +35,7 @@ struct place_shared {
   held_choices held;
   inbox_addresses inbox;
   shared_rows rows;
-  std::uint32_t tokens_at_once;
+  divisor tokens_at_once;
   bool by_choice;
   plan_totals* totals;
   packet_counts negated_rows;  // not a scan: how far the sums for each upstream peer reach
@@ -50,7 +50,7 @@ struct place_shared {
       const std::int32_t from = rows.giver(level, token, choice.owner);
       std::int32_t lead = j;
       bool any = from != no_peer;
-      for (std::int32_t other = static_cast<std::int32_t>(held.k) - 1; other >= 0 && !by_choice; --other) {
+      for (std::int32_t other = held.k - 1; other >= 0 && !by_choice; --other) {
         const std::int32_t giver = rows.giver(level, token, held.records[i - j + other].owner);
         lead = giver == from ? other : lead;
         any |= giver != no_peer;
@@ -87,7 +87,7 @@ void dispatch_shared_batch(dispatch_parts<Backend>& parts, Backend& on, transfer
                        steps.inbox(),
                        {parts.routes.roles, parts.ledger.map().node_of, parts.tables.local_index, parts.shape.results_per_item(),
                         static_cast<std::int32_t>(windows ? plan.layout.hops[hops - 1].room_sent.results : 0)},
-                       static_cast<std::uint32_t>(std::max<std::int64_t>(plan.layout.room.tokens, 1)),
+                       std::max<std::int64_t>(plan.layout.room.tokens, 1),
                        parts.shape.by_choice(),
                        plan.head.totals,
                        sizes_in_headers ? plan.head.arrived : packet_counts{},

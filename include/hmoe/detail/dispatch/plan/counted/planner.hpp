@@ -142,21 +142,25 @@ class counted_planner {
     const std::int64_t words = std::int64_t{ranks} * outbound_.block.words();
     const std::int64_t packets = std::int64_t{hops_} * sizes.per_hop();
     const bool last_in_window = hops_ > 0 && plan_.layout.hops[hops_ - 1].kind != hop_kind::messages;
-    // On one node these do the exchange, and a GPU needs no launch for it.
-    const auto post = parts_.dense.posting_steps(outbound_.words, inbound_.words, outbound_.block.words());
-    run_all(on_, steps_.opening_steps(pick),
-            std::tuple(both(few(packets, fill_with<std::int32_t>{sizes.sums, 0}), few(words, request)), few(std::int64_t{ranks} * hops_, departures)), post);
-    send_blocks();
-    run_all(on_, std::tuple(few(std::int64_t{ranks} * hops_, arrivals), scan(packets, read_from{sizes.sums}, plan_.head.arrived.sums)),
-            steps_.cutting_steps(inbound_), std::tuple(few(words, reply)), post);
-    send_blocks();
-    run(on_, both(few(hops_, note_live_items{plan_.head.arrived, outbound_, last_in_window ? hops_ - 1 : -1, plan_.head.totals}),
+    const auto asking = std::tuple_cat(steps_.opening_steps(pick),
+            std::tuple(both(few(packets, fill_with<std::int32_t>{sizes.sums, 0}), few(words, request)), few(std::int64_t{ranks} * hops_, departures)));
+    const auto answering = std::tuple_cat(std::tuple(few(std::int64_t{ranks} * hops_, arrivals), scan(packets, read_from{sizes.sums}, plan_.head.arrived.sums)),
+            steps_.cutting_steps(inbound_), std::tuple(few(words, reply)));
+    const auto closing = std::tuple(both(few(hops_, note_live_items{plan_.head.arrived, outbound_, last_in_window ? hops_ - 1 : -1, plan_.head.totals}),
                   few(ranks, read_reply{inbound_, steps_.notes, halted})),
         scan(packets, expected, plan_.head.sent.sums), steps_.closing_step(steps_.cuts()));
+    if (!parts_.dense.sends_messages(outbound_.block.bytes())) {
+      const auto post = parts_.dense.posting_steps(outbound_.words, inbound_.words, outbound_.block.words());
+      return run_all(on_, asking, post, answering, post, closing);
+    }
+    run_all(on_, asking);
+    send_blocks();
+    run_all(on_, answering);
+    send_blocks();
+    run_all(on_, closing);
   }
 
   void send_blocks() {
-    if (!parts_.dense.sends_messages(outbound_.block.bytes())) return;
     parts_.dense.all_to_all(on_, reinterpret_cast<const std::byte*>(outbound_.words), reinterpret_cast<std::byte*>(inbound_.words), outbound_.block.bytes());
   }
 
