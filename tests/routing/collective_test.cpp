@@ -162,10 +162,11 @@ TEST_F(Collective, CountsAreSummedAndSentToTheirOwners) {
   }
 }
 
-/// SWIPE's ids for experts in runs of 3, 3, 2 and 2.
-indices swiped(const sample& data, const indices& starts) {
-  const indices owner{0, 0, 0, 1, 1, 1, 2, 2, 3, 3};
-  const indices first{0, 3, 6, 8, 10};
+indices swiped(const sample& data, const indices& starts, const placement& table) {
+  indices owner(table.experts());
+  for (int rank = 0; rank < 4; ++rank) {
+    for (const int expert : table.experts_of(rank)) owner[expert] = rank;
+  }
   indices ids = expected_choices(data, widened(data.logits), [&](std::int64_t, const reals& z) {
                   return oracle::softmax_of_top(z, data.k);
                 }).ids;
@@ -180,7 +181,7 @@ indices swiped(const sample& data, const indices& starts) {
     int rank = 0;
     for (const std::int64_t i : rejected) {
       while (room.at(rank)-- <= 0) ++rank;
-      ids[i] = first[rank] + round % (first[rank + 1] - first[rank]);
+      ids[i] = table.experts_of(rank)[round % table.experts_of(rank).size()];
     }
   }
   return ids;
@@ -188,12 +189,14 @@ indices swiped(const sample& data, const indices& starts) {
 
 TEST_F(Collective, SwipeGivesEachRankAsManyRowsAsItSends) {
   const sample data = sample::random(60, 10, 3);
-  for (const indices& starts : {indices{0, 15, 30, 45, 60}, indices{0, 0, 9, 40, 60}}) {
-    const indices ids = swiped(data, starts);
+  const placement mixed(10, {{7}, {0, 5, 2, 6}, {4, 1, 3}, {9, 8}});
+  for (const placement* const table : {static_cast<const placement*>(nullptr), &mixed}) {
+    const indices starts = table == nullptr ? indices{0, 15, 30, 45, 60} : indices{0, 0, 9, 40, 60};
+    const indices ids = swiped(data, starts, table == nullptr ? placement::even(10, 4) : mixed);
     EXPECT_EQ(std::ranges::count_if(ids, [](int id) { return id >= 8; }),
               3 * data.slice(starts[3], 60 - starts[3]).real_tokens());
     on_shares(data, starts, [&](routing_ranks& ranks, const staged& own) {
-      route(ranks, gates::swipe{}, own.logits, own.choices, own.options);
+      route(ranks, gates::swipe{table}, own.logits, own.choices, own.options);
       const sample share = data.slice(own.options.first_token, own.logits.rows);
       const token_rule rule = [mine = rows_of(ids, own, 3)](std::int64_t token, const reals& z) {
         const indices picks(mine.begin() + 3 * token, mine.begin() + 3 * token + 3);
@@ -214,6 +217,83 @@ TEST_F(Collective, TopologyAwareFindsItsNodesExperts) {
           EXPECT_TRUE(id == no_expert || id / 2 % 2 == ranks.rank() % 2) << id;
       },
       topology::from_labels({0, 1, 0, 1}));
+}
+
+TEST_F(Collective, TopologyAwareFollowsAPlacementWithReplicas) {
+  const placement table(8, {{7, 0}, {0, 1, 2}, {5, 5}, {3, 4, 6}});
+  const std::vector<indices> on_node{{1, 0, 0, 0, 0, 1, 0, 1}, {1, 1, 1, 1, 1, 0, 1, 0}};
+  on_shares(
+      sample::random(60, 8, 2), token_splits[2],
+      [&](routing_ranks& ranks, const staged& own) {
+        const array<std::int32_t> marks(own.exec, on_node[ranks.rank() % 2]);
+        const indices expected = own.run(gates::topology_aware{.on_node = marks.view()}).ids.read();
+        route(ranks, gates::topology_aware{.placement = &table}, own.logits, own.choices, own.options);
+        EXPECT_EQ(own.ids.read(), expected);
+      },
+      topology::from_labels({0, 1, 0, 1}));
+}
+
+TEST_F(Collective, CountsFollowAPlacement) {
+  constexpr int experts = 700;  // more than one step can carry
+  std::vector<indices> held(3);
+  for (int expert = experts - 1; expert >= 0; --expert) held[expert % 5 == 0 ? 0 : 2].push_back(expert);
+  const placement table(experts, held);
+  on_shares(sample::random(60, 3, 2), token_splits[1], [&](routing_ranks& ranks, const staged& own) {
+    indices mine(experts), expected;
+    std::iota(mine.begin(), mine.end(), ranks.rank() * experts);
+    for (int source = 0; source < 3; ++source) {
+      for (const int expert : held[ranks.rank()]) expected.push_back(source * experts + expert);
+    }
+    const array<std::int32_t> local(own.exec, mine), global(own.exec, std::ssize(expected));
+    exchange_expert_counts(ranks, local.view(), {global.data(), 3, std::ssize(held[ranks.rank()])}, &table);
+    EXPECT_EQ(global.read(), expected);
+  });
+}
+
+TEST_F(Collective, APlacementThatDoesNotSuitTheCallIsRefused) {
+  const placement replicated(3, {{0, 1}, {1}, {2}}), gap(3, {{0, 1}, {}, {2}}), other = placement::even(3, 2);
+  on_shares(sample::random(60, 3, 2), token_splits[1], [&](routing_ranks& ranks, const staged& own) {
+    const auto gate = [&](const auto& which) { route(ranks, which, own.logits, own.choices); };
+    EXPECT_TRUE(refuses({"without replicas"}, [&] { gate(gates::swipe{&replicated}); }));
+    EXPECT_TRUE(refuses({"rank 1 has none"}, [&] { gate(gates::swipe{&gap}); }));
+    EXPECT_TRUE(refuses({"3 experts on 2 ranks"}, [&] { gate(gates::topology_aware{.placement = &other}); }));
+    const array<std::int32_t> counts(own.exec, 3);
+    EXPECT_TRUE(refuses({"without replicas"},
+                        [&] { exchange_expert_counts(ranks, counts.view(), {}, &replicated); }));
+  });
+}
+
+TEST_F(Collective, RandomDrawsNeedAFirstToken) {
+  on_shares(sample::random(60, 8, 2), {0, 30, 60}, [](routing_ranks& ranks, const staged& own) {
+    const route_options unset{.training = true};
+    const gates::noisy_top_k noisy{.noise_logits = own.logits};
+    const routing first{own.ids.matrix(1).slice(0, 30), own.weights.matrix(1).slice(0, 30)};
+    const auto expect_refusal = [](const std::function<void()>& call) {
+      EXPECT_TRUE(refuses({"first_token is not set"}, call));
+    };
+    const auto gate = [&](const auto& which) { route(ranks, which, own.logits, own.choices, unset); };
+    expect_refusal([&] { gate(noisy); });
+    expect_refusal([&] { gate(gates::gshard{}); });
+    expect_refusal([&] { gate(gates::sparsemixer{}); });
+    expect_refusal([&] { gate(gates::dense_to_sparse{}); });
+    expect_refusal([&] { route(ranks, gates::switch_top_1{.jitter = 0.1F}, own.logits, first, unset); });
+    expect_refusal([&] {
+      route_backward(ranks, noisy, own.logits, own.choices, own.choices.weights, own.logits_gradient(),
+                     unset);
+    });
+    const losses::importance_and_load loss{noisy};
+    expect_refusal([&] { compute_loss(ranks, loss, own.logits, own.choices, own.scalar.data(), unset); });
+    expect_refusal(
+        [&] { loss_backward(ranks, loss, own.logits, own.choices, 1, own.logits_gradient(), unset); });
+
+    EXPECT_NO_THROW(gate(gates::mixtral));
+    EXPECT_NO_THROW(route(ranks, gates::switch_top_1{.jitter = 0}, own.logits, first, unset));
+    EXPECT_NO_THROW(route(ranks, noisy, own.logits, own.choices));
+    route(ranks, noisy, own.logits, own.choices, {.training = true, .first_token = 0});
+    const std::vector<float> from_zero = own.weights.read();
+    route(own.exec, noisy, own.logits, own.choices, unset);
+    EXPECT_EQ(own.weights.read(), from_zero);
+  });
 }
 
 }  // namespace

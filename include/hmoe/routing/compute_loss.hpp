@@ -25,6 +25,7 @@ void compute_loss(Scope&& scope, const Loss& loss, matrix_view<T> logits, const 
                   float* result, const route_options& options = {}) {
   detail::require_ieee_math();
   const auto ranks = detail::erase_scope(scope);
+  detail::check_first_token(ranks.size(), loss, options);
   detail::evaluate_loss(ranks, loss,
                         detail::checked_loss_call(ranks.backend(), logits, choices, result, options), result);
 }
@@ -38,6 +39,7 @@ void loss_backward(Scope&& scope, const Loss& loss, matrix_view<T> logits, const
   static_assert(!std::is_const_v<G>, "logits_gradient is written");
   detail::require_ieee_math();
   const auto ranks = detail::erase_scope(scope);
+  detail::check_first_token(ranks.size(), loss, options);
   detail::differentiate_loss(ranks, loss,
                              detail::checked_loss_gradient_call(ranks.backend(), logits, choices, coefficient,
                                                                 logits_gradient, options));

@@ -20,14 +20,15 @@ void count_experts(Scope&& scope, const basic_routing<Id>& choices, vector_view<
 }
 
 /// FastMoE's exchange of counts. `local_expert_count` is this rank's `count_experts`; `global_expert_count`,
-/// `[ranks, this rank's experts]`, becomes the rows that each rank sends to each of them. Experts are placed
-/// as by `placement::even`. Collective; does not wait for a GPU, and allocates only scratch space on first
-/// use. Throws `errc::invalid_argument` for a bad view.
+/// `[ranks, this rank's slots]`, becomes the rows that each rank sends to each slot. `table` is the
+/// dispatcher's placement; null means `placement::even`. Collective; does not wait for a GPU, and allocates
+/// only scratch space on first use. Throws `errc::invalid_argument` for a bad view, or for a table with
+/// replicas, whose rows only a plan can count.
 template <routing_scope Communicator>
   requires(!executor<std::remove_cvref_t<Communicator>>)
 void exchange_expert_counts(Communicator&& ranks, vector_view<const std::int32_t> local_expert_count,
-                            matrix_view<std::int32_t> global_expert_count) {
-  detail::send_counts_to_owners(detail::erase_scope(ranks), local_expert_count, global_expert_count);
+                            matrix_view<std::int32_t> global_expert_count, const placement* table = nullptr) {
+  detail::send_counts_to_owners(detail::erase_scope(ranks), table, local_expert_count, global_expert_count);
 }
 
 /// DeepSeek-V3's balancing: adds `rate * sign(mean load - load)` to each expert's bias. `loads` and `bias`

@@ -27,7 +27,12 @@ struct route_options {
   /// Optional, in the executor's memory: added to `step` when the work runs, so that a replayed CUDA graph
   /// draws afresh.
   const std::int64_t* step_offset = nullptr;
-  std::int64_t first_token = 0;  ///< The global index of this rank's first token; not negative.
+  /// The global index of this rank's first token; not negative. Left unset it counts as 0, but a call that
+  /// draws random numbers on a communicator of several ranks is then refused, since all would draw alike.
+  std::int64_t first_token = unset;
+
+  /// The default of `first_token`.
+  static constexpr std::int64_t unset = INT64_MIN;
 };
 
 }  // namespace hmoe

@@ -26,6 +26,7 @@ void route(Scope&& scope, const Gate& gate, matrix_view<T> logits, const routing
            const route_options& options = {}) {
   detail::require_ieee_math();
   const auto ranks = detail::erase_scope(scope);
+  detail::check_first_token(ranks.size(), gate, options);
   const detail::gate_call call =
       detail::checked_call(ranks.backend(), logits, choices, options, detail::reads_logits<Gate>);
   if constexpr (custom_gate<Gate>) {
@@ -48,6 +49,7 @@ void route_backward(Scope&& scope, const Gate& gate, matrix_view<T> logits, cons
                     const route_options& options = {}) {
   static_assert(!std::is_const_v<G>, "logits_gradient is written");
   detail::require_ieee_math();
+  detail::check_first_token(detail::erase_scope(scope).size(), gate, options);
   auto& backend = detail::backend_in(scope);
   const detail::gradient_call call = detail::checked_gradient_call(
       backend, logits, choices, weights_gradient, logits_gradient, options, detail::reads_logits<Gate>);

@@ -5,11 +5,12 @@
 #include <type_traits>
 
 #include <hmoe/core/routing.hpp>
+#include <hmoe/detail/routing/all_gates.hpp>
 #include <hmoe/detail/values/any_view.hpp>
 #include <hmoe/detail/values/ieee_math.hpp>
 #include <hmoe/detail/values/require.hpp>
-#include <hmoe/routing/gates/hash.hpp>
-#include <hmoe/routing/gates/zero.hpp>
+#include <hmoe/routing/custom_gate.hpp>
+#include <hmoe/routing/losses.hpp>
 
 namespace hmoe::detail {
 
@@ -37,5 +38,23 @@ any_ids erase_ids(const basic_routing<Id>& choices) {
 /// Two gates need only the shape of the logits.
 template <class Gate>
 inline constexpr bool reads_logits = !std::is_same_v<Gate, gates::hash> && !std::is_same_v<Gate, gates::zero>;
+
+/// Whether a gate or a loss may draw random numbers in training. A user's gate may.
+template <class Rule>
+bool may_draw([[maybe_unused]] const Rule& rule) {
+  if constexpr (std::is_same_v<Rule, gates::switch_top_1>)
+    return rule.jitter != 0;
+  else
+    return custom_gate<Rule> || std::is_same_v<Rule, gates::dense_to_sparse> ||
+           std::is_same_v<Rule, gates::gshard> || std::is_same_v<Rule, gates::noisy_top_k> ||
+           std::is_same_v<Rule, gates::sparsemixer> || std::is_same_v<Rule, losses::importance_and_load>;
+}
+
+template <class Rule>
+void check_first_token(int ranks, const Rule& rule, const route_options& options) {
+  require(ranks == 1 || !options.training || options.first_token != route_options::unset || !may_draw(rule),
+          "first_token is not set, so every rank would draw the same random numbers; set it to the number of "
+          "tokens on the ranks before this one.");
+}
 
 }  // namespace hmoe::detail

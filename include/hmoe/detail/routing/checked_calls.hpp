@@ -24,8 +24,11 @@ gate_call checked_call(Backend& backend, const any_view& logits, const routing& 
   check_optional(backend, "mask", options.mask, logits.rows);
   check_apart("mask", as_row(options.mask), "routing.ids", choices.ids);
   if (options.step_offset != nullptr) check_scalar(backend, "step_offset", options.step_offset);
-  require(options.first_token >= 0, "first_token is ", options.first_token, "; it must not be negative.");
-  return {any_matrix::of(logits), choices, options, static_cast<std::int32_t>(logits.columns)};
+  gate_call call{any_matrix::of(logits), choices, options, static_cast<std::int32_t>(logits.columns)};
+  if (options.first_token == route_options::unset) call.options.first_token = 0;
+  require(call.options.first_token >= 0, "first_token is ", options.first_token,
+          "; it must not be negative.");
+  return call;
 }
 
 template <class Backend>

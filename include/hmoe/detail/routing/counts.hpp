@@ -5,6 +5,7 @@
 
 #include <hmoe/detail/core/choice_ids.hpp>
 #include <hmoe/detail/routing/checks.hpp>
+#include <hmoe/detail/routing/expert_places.hpp>
 #include <hmoe/detail/routing/rank_sums.hpp>
 
 namespace hmoe::detail {
@@ -22,12 +23,13 @@ struct count_expert {
 /// Gives each rank the same number of places, so that equal blocks can be exchanged.
 struct pad_by_owner {
   vector_view<const std::int32_t> counts;
+  expert_places places;
   matrix_view<std::int32_t> blocks;
 
   HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
     const std::int64_t owner = i / blocks.columns;
-    const std::int64_t expert = run_start(counts.size, blocks.rows, owner) + i % blocks.columns;
-    blocks.data[i] = expert < run_start(counts.size, blocks.rows, owner + 1) ? counts[expert] : 0;
+    const std::int64_t slot = i % blocks.columns;
+    blocks.data[i] = slot < places.slots_of(owner) ? counts[places.expert(owner, slot)] : 0;
   }
 };
 
@@ -75,22 +77,26 @@ void count_choices(const any_scope<Backend>& scope, const any_ids& ids, vector_v
 }
 
 template <class Backend>
-void send_counts_to_owners(const any_scope<Backend>& scope,
+void send_counts_to_owners(const any_scope<Backend>& scope, const placement* table,
                            vector_view<const std::int32_t> local_expert_count,
                            matrix_view<std::int32_t> global_expert_count) {
   Backend& backend = scope.backend();
   const int ranks = scope.size();
   const std::int64_t experts = local_expert_count.size;
   require_in_range("experts (the size of local_expert_count)", experts, 1, limits::experts);
-  const std::int64_t own =
-      run_start(experts, ranks, scope.rank() + 1) - run_start(experts, ranks, scope.rank());
+  const checked_places places(table, experts, ranks);
+  places.refuse_replicas("exchange_expert_counts");
+  const std::int64_t own = places.slots_of(scope.rank());
   check_view(backend, "local_expert_count", local_expert_count, experts);
   check_view(backend, "global_expert_count", global_expert_count, ranks, own);
   scratch_frame frame(backend.scratch());
-  const std::int64_t block = ceil_div(experts, ranks);
+  std::int64_t block = 0;
+  for (int rank = 0; rank < ranks; ++rank) block = larger(block, places.slots_of(rank));
   const auto sent = frame.take<std::int32_t>(ranks * block);
   const auto received = frame.take<std::int32_t>(sent.size);
-  run(backend, each(sent.size, pad_by_owner{local_expert_count, {sent.data, ranks, block}}));
+  run(backend,
+      each(sent.size,
+           pad_by_owner{local_expert_count, places.on_executor(backend, frame), {sent.data, ranks, block}}));
   scope.all_to_all(sent, received);
   run(backend, each(ranks * own, copy_columns{{received.data, ranks, block}, global_expert_count}));
 }

@@ -9,21 +9,8 @@
 #include <hmoe/detail/routing/arguments.hpp>
 #include <hmoe/detail/routing/call.hpp>
 #include <hmoe/detail/values/definitions.hpp>
+#include <hmoe/dispatch/placement.hpp>
 #include <hmoe/routing/capacity_options.hpp>
-#include <hmoe/routing/gates/balanced.hpp>
-#include <hmoe/routing/gates/dense_to_sparse.hpp>
-#include <hmoe/routing/gates/expert_choice.hpp>
-#include <hmoe/routing/gates/gshard.hpp>
-#include <hmoe/routing/gates/hash.hpp>
-#include <hmoe/routing/gates/k_top_1.hpp>
-#include <hmoe/routing/gates/noisy_top_k.hpp>
-#include <hmoe/routing/gates/sam.hpp>
-#include <hmoe/routing/gates/sparsemixer.hpp>
-#include <hmoe/routing/gates/swipe.hpp>
-#include <hmoe/routing/gates/switch_top_1.hpp>
-#include <hmoe/routing/gates/top_k.hpp>
-#include <hmoe/routing/gates/topology_aware.hpp>
-#include <hmoe/routing/gates/zero.hpp>
 #include <hmoe/routing/losses.hpp>
 
 namespace hmoe::detail {
@@ -137,7 +124,7 @@ void differentiate_loss(const any_scope<Backend>& scope, const losses::z& loss,
 template <class Backend>
 void count_choices(const any_scope<Backend>& scope, const any_ids& ids, vector_view<std::int32_t> counts);
 template <class Backend>
-void send_counts_to_owners(const any_scope<Backend>& scope,
+void send_counts_to_owners(const any_scope<Backend>& scope, const placement* table,
                            vector_view<const std::int32_t> local_expert_count,
                            matrix_view<std::int32_t> global_expert_count);
 template <class Backend>

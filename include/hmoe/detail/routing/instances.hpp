@@ -46,8 +46,8 @@
                                                        const any_view&, const route_options&);           \
   prefix void differentiate_constant(Backend&, const gradient_call&);                                    \
   prefix void count_choices(const any_scope<Backend>&, const any_ids&, vector_view<std::int32_t>);       \
-  prefix void send_counts_to_owners(const any_scope<Backend>&, vector_view<const std::int32_t>,          \
-                                    matrix_view<std::int32_t>);                                          \
+  prefix void send_counts_to_owners(const any_scope<Backend>&, const placement*,                         \
+                                    vector_view<const std::int32_t>, matrix_view<std::int32_t>);         \
   prefix void adjust_biases(const any_scope<Backend>&, vector_view<const std::int32_t>, float,           \
                             vector_view<float>);                                                         \
   prefix void drop_past_capacity(const any_scope<Backend>&, const capacity_options&, const any_ids&,     \

@@ -4,25 +4,32 @@
 #include <cstdint>
 
 #include <hmoe/detail/core/choice_ids.hpp>
+#include <hmoe/detail/routing/expert_places.hpp>
 #include <hmoe/detail/routing/gates/top_k.hpp>
 #include <hmoe/routing/gates/swipe.hpp>
 
 namespace hmoe::detail {
 
-/// The inverse of `run_start`, for at least one item per run.
-HMOE_HOST_DEVICE inline std::int32_t run_holding(std::int32_t total, std::int32_t parts, std::int32_t item) {
-  const std::int32_t shorter = total / parts;
-  return larger(item / (shorter + 1), (item - total % parts) / shorter);
-}
+/// By rank.
+struct note_owner {
+  expert_places places;
+  std::int32_t* owners;  // by expert
+
+  HMOE_HOST_DEVICE void operator()(std::int64_t rank) const {
+    for (std::int64_t slot = 0; slot < places.slots_of(rank); ++slot)
+      owners[places.expert(rank, slot)] = static_cast<std::int32_t>(rank);
+  }
+};
 
 /// A choice's round and destination, as one key.
 struct swipe_request {
   choice_ids list;
   std::int32_t ranks;
+  const std::int32_t* owners;
 
   HMOE_HOST_DEVICE std::int32_t operator()(std::int64_t i) const {
     const std::int32_t expert = list.expert(i);
-    return expert < 0 ? -1 : list.choice_of(i) * ranks + run_holding(list.experts, ranks, expert);
+    return expert < 0 ? -1 : list.choice_of(i) * ranks + owners[expert];
   }
 };
 
@@ -59,46 +66,53 @@ struct round_if_rejected {
 struct reroute_rejected {
   round_if_rejected rejected;
   const std::int32_t* ordinals;
+  expert_places places;
   matrix_view<std::int32_t> ids;
 
   HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
     const std::int32_t round = rejected(i);
     if (round < 0) return;
-    const auto& [list, ranks] = rejected.request;
+    const auto& [list, ranks, owners] = rejected.request;
     const swipe_grant* const grants = rejected.grants + round * ranks;
     std::int64_t place = ordinals[i];
     for (int to = 0; to < ranks; ++to) place -= smaller<std::int64_t>(grants[to].granted, 0);
     int owner = 0;
     for (; owner + 1 < ranks && place >= grants[owner].room; ++owner) place -= grants[owner].room;
-    const std::int64_t first = run_start(list.experts, ranks, owner);
-    ids(list.token_of(i), round) =
-        static_cast<std::int32_t>(first + round % (run_start(list.experts, ranks, owner + 1) - first));
+    ids(list.token_of(i), round) = places.expert(owner, round % places.slots_of(owner));
   }
 };
 
 template <class Backend>
-void route_gate(const any_scope<Backend>& scope, const gates::swipe& /*gate*/, const gate_call& call) {
+void route_gate(const any_scope<Backend>& scope, const gates::swipe& gate, const gate_call& call) {
   Backend& backend = scope.backend();
   const int ranks = scope.size();
   require(call.experts >= ranks, "the SWIPE gate needs an expert on each of the ", ranks,
           " ranks, but there are only ", call.experts, ".");
+  const checked_places table(gate.placement, call.experts, ranks);
+  table.refuse_replicas("the SWIPE gate");
+  for (int rank = 0; rank < ranks; ++rank)
+    require(table.slots_of(rank) > 0, "the SWIPE gate needs an expert on each rank, but rank ", rank,
+            " has none.");
   route_gate(scope, gates::top_k{.score = score_function::softmax_of_top_k}, call);
   if (ranks == 1) return;
 
   scratch_frame frame(backend.scratch());
-  const swipe_request request{choice_ids::of(call.choices.ids, call.choices.live_tokens, call.experts),
-                              ranks};
+  const expert_places places = table.on_executor(backend, frame);
+  std::int32_t* const owners = frame.take<std::int32_t>(call.experts).data;
+  const swipe_request request{choice_ids::of(call.choices.ids, call.choices.live_tokens, call.experts), ranks,
+                              owners};
   const std::int64_t choices = request.list.size();
   const auto counts = frame.take<std::int32_t>(call.k() * ranks);
   std::int32_t* const requested = frame.take<std::int32_t>(choices).data;
   std::int32_t* const rerouted = frame.take<std::int32_t>(choices).data;
   swipe_grant* const grants = frame.take<swipe_grant>(counts.size).data;
-  run(backend, rank_keys(choices, call.k() * ranks, request, requested, counts.data));
+  run(backend, each(ranks, note_owner{places, owners}),
+      rank_keys(choices, call.k() * ranks, request, requested, counts.data));
   const matrix_view<std::int32_t> requests = gather_ranks(scope, frame, counts);
   run(backend, each(counts.size, grant_requests{requests, scope.rank(), grants}));
   const round_if_rejected rejected{request, requested, grants};
   run(backend, rank_keys(choices, call.k(), rejected, rerouted, frame.take<std::int32_t>(call.k()).data));
-  run(backend, each(choices, reroute_rejected{rejected, rerouted, call.choices.ids}));
+  run(backend, each(choices, reroute_rejected{rejected, rerouted, places, call.choices.ids}));
   choose_with(scope, weigh_given_ids{by_softmax_of_picks(), {.last_gathered = requests.data}}, call);
 }
 

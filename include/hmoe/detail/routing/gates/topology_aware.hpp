@@ -6,6 +6,7 @@
 
 #include <hmoe/detail/routing/admission.hpp>
 #include <hmoe/detail/routing/decimal.hpp>
+#include <hmoe/detail/routing/expert_places.hpp>
 #include <hmoe/detail/routing/gate_parts.hpp>
 #include <hmoe/routing/gates/topology_aware.hpp>
 
@@ -81,24 +82,32 @@ struct keep_on_node {
   }
 };
 
-/// Marks this node's experts with steps rather than a copy from the host, which a graph could not replay.
+/// By slot of one rank. It adds, since a rank may hold an expert twice.
+struct mark_held {
+  expert_places places;
+  int rank;
+  std::int32_t* marks;
+
+  HMOE_HOST_DEVICE void operator()(std::int64_t slot) const {
+    atomic_add(marks + places.expert(rank, slot), 1);
+  }
+};
+
 template <class Backend>
-const std::int32_t* mark_own_node(const any_scope<Backend>& scope, vector_view<std::int32_t> marks) {
+const std::int32_t* mark_own_node(const any_scope<Backend>& scope, scratch_frame& frame,
+                                  const placement* table, std::int32_t experts) {
   Backend& backend = scope.backend();
-  run(backend, each(marks.size, fill_with<std::int32_t>{marks.data, scope.is_collective() ? 0 : 1}));
-  if (!scope.is_collective()) return marks.data;
+  const checked_places held(table, experts, scope.size());
+  std::int32_t* const marks = frame.take<std::int32_t>(experts).data;
+  run(backend, each(experts, fill_with<std::int32_t>{marks, scope.is_collective() ? 0 : 1}));
+  if (!scope.is_collective()) return marks;
   const std::span<const int> node = scope.node_ranks();
   require(!node.empty(), "the topology-aware gate needs on_node, since its scope has no topology().");
-  std::int64_t held = 0;
-  for (const int rank : node) {
-    const std::int64_t first = run_start(marks.size, scope.size(), rank);
-    const std::int64_t count = run_start(marks.size, scope.size(), rank + 1) - first;
-    run(backend, each(count, fill_with<std::int32_t>{marks.data + first, 1}));
-    held += count;
-  }
-  require(held >= 2, "the topology-aware gate needs 2 experts on each node, but rank ", scope.rank(),
-          "'s has ", held, ".");
-  return marks.data;
+  require(held.hold_two_experts(node), "the topology-aware gate needs 2 experts on each node, but rank ",
+          scope.rank(), "'s has fewer.");
+  const expert_places places = held.on_executor(backend, frame);
+  for (const int rank : node) run(backend, each(held.slots_of(rank), mark_held{places, rank, marks}));
+  return marks;
 }
 
 template <class Backend>
@@ -109,9 +118,9 @@ void route_gate(const any_scope<Backend>& scope, const gates::topology_aware& ga
   check_optional(backend, "on_node", gate.on_node, call.experts);
 
   scratch_frame frame(backend.scratch());
-  const off_node_tokens tokens{
-      call.choices, gate.on_node.size > 0 ? gate.on_node.data
-                                          : mark_own_node(scope, frame.take<std::int32_t>(call.experts))};
+  const off_node_tokens tokens{call.choices, gate.on_node.size > 0
+                                                 ? gate.on_node.data
+                                                 : mark_own_node(scope, frame, gate.placement, call.experts)};
   const auto nearby = frame.take_matrix<std::int32_t>(call.tokens(), 2);
   const auto counts = frame.take<node_counts>(1);
   choose_with(scope, near_and_far_rule{tokens.on_node, nearby}, call);
