@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -169,10 +170,12 @@ inline void scatter_rows(host_backend& backend, const quantize_job& job) {
                 });
 }
 
-template <class Format>
+template <class Format, class T>
 void decode_run(const row_math& math, const decode_job& job, std::int64_t first_row, std::int64_t last_row) {
   using code = typename Format::code;
   constexpr std::int64_t stretch = 1024;
+  // With a scale up to this, no product needs limiting. The 2 is for int8's code of -128.
+  constexpr float safe_scale = largest_finite<T> / (2 * code::largest);
   std::array<float, 1 << code::bits> meanings{};
   for (std::uint32_t i = 0; i < meanings.size(); ++i) meanings[i] = code::decode(i);
   std::array<float, stretch> values{};
@@ -181,13 +184,17 @@ void decode_run(const row_math& math, const decode_job& job, std::int64_t first_
     const std::byte* const codes = job.source.codes.row(row);
     for (std::int64_t first = 0; first < job.output.width; first += stretch) {
       const std::int64_t count = std::min(stretch, job.output.width - first);
+      const auto meaning = [&](std::int64_t i) { return meanings[code_at<code>(codes, first + i)]; };
       for (std::int64_t start = 0; start < count; start += Format::block) {
         const float scale = job.scale<Format>(row, (first + start) / Format::block);
-        for (std::int64_t i = start; i < std::min(start + Format::block, count); ++i)
-          values[i] = meanings[code_at<code>(codes, first + i)] * scale;
+        const std::int64_t end = std::min(start + Format::block, count);
+        if (std::abs(scale) <= safe_scale) {
+          for (std::int64_t i = start; i < end; ++i) values[i] = meaning(i) * scale;
+        } else {
+          for (std::int64_t i = start; i < end; ++i) values[i] = decoded_value<T>(meaning(i), scale);
+        }
       }
-      with_element(job.output.type,
-                   [&]<class T>(T) { math.sum<float>(&decoded, 1, count, job.output.row<T>(row) + first); });
+      math.sum<float>(&decoded, 1, count, job.output.row<T>(row) + first);
     }
   }
 }
@@ -196,8 +203,10 @@ inline void decode_rows(host_backend& backend, const decode_job& job) {
   const row_math math(backend);
   parallel_runs(backend, job.output.rows, grain_for(job.output.row_bytes()),
                 [&](std::int64_t first, std::int64_t last) {
-                  with_format(job.source.format,
-                              [&]<class Format>(Format) { decode_run<Format>(math, job, first, last); });
+                  with_format(job.source.format, [&]<class Format>(Format) {
+                    with_element(job.output.type,
+                                 [&]<class T>(T) { decode_run<Format, T>(math, job, first, last); });
+                  });
                 });
 }
 

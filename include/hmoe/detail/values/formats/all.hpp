@@ -1,6 +1,7 @@
 // Every format, and what follows from a format's definition for both executors.
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
@@ -109,6 +110,22 @@ HMOE_HOST_DEVICE float scale_of_block(const std::byte* scales, const float* row_
   typename Format::scale stored{};
   if constexpr (block_scale_bytes<Format> > 0) memcpy(&stored, scales + block * sizeof stored, sizeof stored);
   return Format::decode_scale(stored, scales_rows<Format> ? *row_scale : 0);
+}
+
+template <class T>
+inline constexpr float largest_finite = formats::largest_float;
+template <>
+inline constexpr float largest_finite<float16> = 0x1.ffcp15F;
+template <>
+inline constexpr float largest_finite<bfloat16> = 0x1.fep127F;
+
+/// A code's value times its scale, to be rounded to `T`. A code may be above the value that it stands for, so
+/// the product of two finite numbers stops at the largest `T`.
+template <class T>
+HMOE_HOST_DEVICE float decoded_value(float code, float scale) {
+  constexpr float largest = largest_finite<T>;
+  const float product = formats::times(code, scale);
+  return formats::is_finite(scale) && fabsf(product) > largest ? copysignf(largest, product) : product;
 }
 
 /// Narrow codes fill a byte from its low bits.
