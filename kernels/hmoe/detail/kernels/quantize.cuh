@@ -142,14 +142,14 @@ struct decode_value {
   __device__ void operator()(std::int64_t i) const {
     const piece_of at(i, job.output.width);
     using code = typename Format::code;
-    const float value = formats::times(code::decode(code_at<code>(job.source.codes.row(at.item), at.piece)),
-                                       job.scale<Format>(at.item, at.piece / Format::block));
+    const float meaning = code::decode(code_at<code>(job.source.codes.row(at.item), at.piece));
+    const float scale = job.scale<Format>(at.item, at.piece / Format::block);
     if (job.output.type == element_type::f32)
-      job.output.row<float>(at.item)[at.piece] = value;
+      job.output.row<float>(at.item)[at.piece] = decoded_value<float>(meaning, scale);
     else if (job.output.type == element_type::f16)
-      job.output.row<float16>(at.item)[at.piece] = float16(value);
+      job.output.row<float16>(at.item)[at.piece] = float16(decoded_value<float16>(meaning, scale));
     else
-      job.output.row<bfloat16>(at.item)[at.piece] = bfloat16(value);
+      job.output.row<bfloat16>(at.item)[at.piece] = bfloat16(decoded_value<bfloat16>(meaning, scale));
   }
 };
 
