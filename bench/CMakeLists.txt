@@ -4,6 +4,10 @@ add_custom_target(hmoe-tools)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(hmoe_gpu_flags ${hmoe_product_gpu_flags})
 
+if(HMOE_INSTALL)
+  install(PROGRAMS hmoe-survivable TYPE BIN)
+endif()
+
 find_package(CLI11 QUIET)
 find_package(nlohmann_json QUIET)
 if(NOT CLI11_FOUND OR NOT nlohmann_json_FOUND)

@@ -1,13 +1,15 @@
 #!/usr/bin/env python3
-"""Starts a serving example, kills ranks with SIGKILL while it runs, and times each recovery.
+"""Starts a serving example, kills or stops ranks while it runs, and times each recovery.
 
     kill_a_rank.py --mpirun mpirun -- build/default/examples/mpi_serving
+    kill_a_rank.py --layout 2,2 --kill 2 --then-kill 0 3.0 -- build/default/examples/mpi_serving
     kill_a_rank.py -- python examples/pytorch/serve.py
 
-It exits 1 unless every survivor gives right outputs to the end.
+It exits 1 unless every survivor gives right outputs to the end, and the job then ends well.
 """
 
 import argparse
+import contextlib
 import os
 import random
 import re
@@ -17,14 +19,33 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 SKIPPED = 125  # as the tests report it
 JOB_SECONDS = 300  # far more than the default steps need on a busy core
 LONGEST_DELAY = 0.01  # seconds, so that the kill falls anywhere in a step
+HERE = Path(__file__).resolve().parent
+
+
+def descendant(ancestor: int, own_id: int) -> int | None:
+    """Our id of the process that knows itself as `own_id`, which differs inside the virtual cluster."""
+    parents, matches = {}, []
+    for path in Path("/proc").glob("[0-9]*/status"):
+        with contextlib.suppress(OSError):  # it has ended meanwhile
+            fields = dict(line.split(":", 1) for line in path.read_text().splitlines())
+            parents[int(fields["Pid"])] = int(fields["PPid"])
+            if int(fields["NSpid"].split()[-1]) == own_id:
+                matches.append(int(fields["Pid"]))
+
+    def is_ours(process: int) -> bool:
+        return process == ancestor or (process in parents and is_ours(parents[process]))
+
+    return next(filter(is_ours, matches), None)
 
 
 class Job:
-    def __init__(self, lines: Iterator[str], verbose: bool) -> None:
+    def __init__(self, launcher: int, lines: Iterator[str], verbose: bool) -> None:
+        self._launcher = launcher
         self._lines = lines
         self._verbose = verbose
         self._said = ""
@@ -44,43 +65,76 @@ class Job:
                 if started := re.match(r"rank (\d+) is process (\d+)", line):
                     self.processes[int(started[1])] = int(started[2])
 
-    def kill(self, rank: int, timeout: float) -> None:
+    def signal(self, rank: int, which: signal.Signals) -> None:
+        process = descendant(self._launcher, self.processes[rank])
+        if process is None:
+            sys.exit(f"{self._said}Rank {rank} has gone.")
+        os.kill(process, which)
+
+    def kill(self, rank: int, second: list[float] | None) -> None:
+        """`second` is another rank, and the seconds after which it is killed too."""
         time.sleep(random.uniform(0, LONGEST_DELAY))
-        os.kill(self.processes.pop(rank), signal.SIGKILL)
-        killed, self._last_kill = time.monotonic(), len(self._said)
+        killed = time.monotonic()
+        for victim, delay in [(rank, 0.0), *([(int(second[0]), second[1])] if second else [])]:
+            time.sleep(delay)
+            self.signal(victim, signal.SIGKILL)
+            del self.processes[victim]
+        self.await_recovery(f"Rank {rank} killed", killed)
+
+    def stop(self, rank: int, seconds: float) -> None:
+        time.sleep(random.uniform(0, LONGEST_DELAY))
+        stopped = time.monotonic()
+        self.signal(rank, signal.SIGSTOP)
+        time.sleep(seconds)
+        self.signal(rank, signal.SIGCONT)
+        self.await_recovery(f"Rank {rank} stopped for {seconds:g} s", stopped)
+
+    def await_recovery(self, fault: str, since: float) -> None:
+        self._last_kill = len(self._said)
         self.await_all(rf"step \d+ on {len(self.processes)} ranks is right", self.processes)
-        seconds = time.monotonic() - killed
-        print(
-            f"Rank {rank} killed: all outputs right after {seconds:.2f} s, with a timeout of {timeout:g} s."
-        )
+        print(f"{fault}: all outputs right after {time.monotonic() - since:.2f} s.")
+        if len(self.processes) > 1:
+            self.await_all("every expert has two replicas again", self.processes)
 
 
 def read_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--mpirun", help="Open MPI 4's launcher; without it the command starts its own ranks")
     parser.add_argument("--ranks", type=int, default=4)
-    parser.add_argument("--kill", type=int, nargs="+", default=[2], metavar="RANK", help="one after another")
+    parser.add_argument("--layout", help="runs the ranks on these nodes of vcluster instead, such as 2,2")
+    parser.add_argument("--stop", type=float, nargs=2, metavar=("RANK", "SECONDS"), help="before any kill")
+    parser.add_argument("--kill", type=int, nargs="*", default=[2], metavar="RANK", help="one after another")
+    parser.add_argument(
+        "--then-kill", type=float, nargs=2, metavar=("RANK", "SECONDS"), help="so long after the last kill"
+    )
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--timeout", type=float, default=2, help="seconds")
     parser.add_argument("--verbose", action="store_true", help="shows the job's output")
     parser.add_argument("command", nargs="+")
-    return parser.parse_args()
+    given = parser.parse_args()
+    if given.layout:
+        given.ranks = sum(map(int, given.layout.split(",")))
+    return given
 
 
 def command_for(given: argparse.Namespace) -> list[str]:
-    if not given.mpirun:
+    if not given.mpirun and not given.layout:
         return [
             *given.command,
             f"--ranks={given.ranks}",
             f"--steps={given.steps}",
             f"--timeout={given.timeout}",
         ]
-    version = subprocess.run([given.mpirun, "--version"], capture_output=True, text=True, check=False).stdout
+    mpirun = given.mpirun or "mpirun"
+    version = subprocess.run([mpirun, "--version"], capture_output=True, text=True, check=False).stdout
     if not re.search(r"\(Open(RTE| MPI)\) 4\.", version):
         print("Not run: only Open MPI 4 is known to go on without a process.")
         sys.exit(SKIPPED)
-    launcher = [given.mpirun, "--enable-recovery", "-n", str(given.ranks)]
-    return [*launcher, *given.command, str(given.steps), str(given.timeout)]
+    os.environ["OMPI_MCA_orte_allowed_exit_without_sync"] = "1"
+    launcher = [mpirun, "-n", str(given.ranks)]
+    if given.layout:
+        launcher = [str(HERE / "vcluster"), "--layout", given.layout, "--"]
+    return [*launcher, str(HERE / "hmoe-survivable"), *given.command, str(given.steps), str(given.timeout)]
 
 
 def main() -> None:
@@ -92,14 +146,16 @@ def main() -> None:
         deadline = threading.Timer(JOB_SECONDS, launcher.terminate)
         deadline.start()
         try:
-            job = Job(launcher.stdout, given.verbose)
+            job = Job(launcher.pid, launcher.stdout, given.verbose)
             job.await_all(r"step 1 on \d+ ranks is right", range(given.ranks))
+            if given.stop:
+                job.stop(int(given.stop[0]), given.stop[1])
             for rank in given.kill:
-                job.kill(rank, given.timeout)
-                if len(job.processes) > 1:
-                    job.await_all("every expert has two replicas again", job.processes)
+                job.kill(rank, given.then_kill if rank == given.kill[-1] else None)
             job.await_all(rf"step {given.steps} on {len(job.processes)} ranks is right", job.processes)
             launcher.communicate()
+            if given.mpirun or given.layout:
+                sys.exit(launcher.returncode)
         finally:
             deadline.cancel()
             launcher.terminate()  # which ends its ranks

@@ -41,5 +41,5 @@ find_package(Python3 QUIET COMPONENTS Interpreter)
 if(TARGET hmoe-example-mpi_serving AND Python3_FOUND)
   hmoe_add_run(example.mpi_serving.killed LABELS example host
     COMMAND ${PROJECT_SOURCE_DIR}/cmake/mpi-env ${Python3_EXECUTABLE} ${PROJECT_SOURCE_DIR}/bench/kill_a_rank.py
-            --mpirun ${MPIEXEC_EXECUTABLE} -- $<TARGET_FILE:hmoe-example-mpi_serving>)
+            --mpirun ${MPIEXEC_EXECUTABLE} --stop 1 2.5 -- $<TARGET_FILE:hmoe-example-mpi_serving>)
 endif()

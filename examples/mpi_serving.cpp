@@ -1,16 +1,16 @@
-// A server that outlives its ranks. Kill one with kill -9, and the others repeat the step, with the same
-// bits.
+// A server that outlives its ranks. Stop one or kill it with kill -9, and the others repeat the step, with
+// the same bits.
 //
-//     mpirun --enable-recovery -n 4 mpi_serving [STEPS [TIMEOUT_SECONDS [IDLE_SECONDS]]]
+//     mpirun --mca orte_allowed_exit_without_sync 1 -n 4 hmoe-survivable mpi_serving [STEPS [TIMEOUT [IDLE]]]
+//
+// TIMEOUT and IDLE are in seconds.
 #include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
-#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <iterator>
-#include <optional>
 #include <random>
 #include <span>
 #include <thread>
@@ -39,20 +39,12 @@ std::vector<float> random_values(std::int64_t count, std::int64_t seed) {
   return values;
 }
 
-/// A table, and the weights of this rank's slots in it. An expert scales each column by a weight.
-struct shard {
-  hmoe::placement table;
+/// Stands for reading a checkpoint, which happens once. An expert scales each column by a weight.
+std::vector<float> load(std::span<const std::int32_t> held) {
   std::vector<float> weights;
-
-  hmoe::matrix_view<float> rows() { return {weights.data(), std::ssize(weights) / hidden, hidden}; }
-};
-
-/// Stands for reading a checkpoint, which happens once.
-shard load(const hmoe::placement& table, int rank) {
-  shard loaded{table, {}};
-  for (const std::int32_t expert : table.experts_of(rank))
-    std::ranges::copy(random_values(hidden, -1 - expert), std::back_inserter(loaded.weights));
-  return loaded;
+  for (const std::int32_t expert : held)
+    std::ranges::copy(random_values(hidden, -1 - expert), std::back_inserter(weights));
+  return weights;
 }
 
 hmoe::dispatcher_options options_for(seconds timeout) {
@@ -75,7 +67,7 @@ struct batch {
   std::vector<float> x, logits, y;
 };
 
-void run_layer(dispatcher& moe, shard& own, batch& request) {
+void run_layer(dispatcher& moe, const std::vector<float>& own_weights, batch& request) {
   auto& [x, logits, y] = request;
   std::vector<float> weights(tokens * k);
   std::vector<std::int32_t> ids(tokens * k);
@@ -86,7 +78,7 @@ void run_layer(dispatcher& moe, shard& own, batch& request) {
   const auto inbox = moe.dispatch(plan, {x.data(), tokens, hidden});
   std::int64_t slot = 0;
   for (const auto [expert, rows] : inbox.by_expert()) {
-    const float* const scale = own.rows().row(slot++);
+    const float* const scale = &own_weights[hidden * slot++];
     for (std::int64_t i = 0; i < rows.rows * hidden; ++i) rows.data[i] *= scale[i % hidden];
   }
   moe.combine(plan, inbox.rows(), hmoe::matrix_view{y.data(), tokens, hidden});
@@ -94,124 +86,89 @@ void run_layer(dispatcher& moe, shard& own, batch& request) {
 
 class server {
  public:
-  server(const settings& given, int rank, const hmoe::topology& nodes)
-      : settings_(given), name_(rank), own_(load(hmoe::balanced_placement(loads_, nodes, twice), rank)) {
-    std::printf("rank %d is process %d\n", name_, getpid());
-  }
+  server(const settings& given, int name) : settings_(given), name_(name) {}
 
-  /// Returns once the last request is answered. All that a failure poisons lives in here.
-  void serve() {
+  /// One attempt, which returns once the last request is answered. All that a failure poisons lives in here.
+  void serve(hmoe::mpi_transport& world, hmoe::job_state& job) {
+    if (job.failure()) std::printf("%s\n", job.failure()->what());
     const hmoe::dispatcher_options options = options_for(settings_.timeout);
-    hmoe::mpi_transport world(comm_);
     hmoe::work_signal signal(world, options.exchange);
     dispatcher moe(hmoe::host_executor(), world, options);
-    moe.set_placement(own_.table);
-    for (;; ++step_) {
-      step_ = await_request(signal, world.rank() == 0);
-      if (step_ > settings_.steps) return;
-      answer(moe);
-      if (std::exchange(short_of_replicas_, false) && world.size() >= twice.min_replicas)
-        restore_replicas(moe);
+    const bool resumed = job.has_placement();
+    if (resumed) {
+      moe.set_placement(job.placement());
+    } else {
+      const hmoe::placement table = hmoe::balanced_placement(loads_, moe.topology(), twice);
+      job.set_placement(moe, table,
+                        [this, loaded = load(table.experts_of(moe.rank()))] { weights_ = loaded; });
+    }
+    const std::int64_t first = std::max<std::int64_t>(job.step(), 1);
+    for (std::int64_t step = first;; ++step) {
+      const bool repeated = resumed && step == first;
+      await_request(signal, job, step, world.rank() == 0, repeated ? seconds(0) : settings_.idle);
+      answer(moe, step, step == first);
+      if (step >= settings_.steps) return;
+      if (repeated && world.size() >= twice.min_replicas) restore_replicas(moe, job);
     }
   }
 
-  /// MPI makes the survivors' communicator, which needs them all to give the same `lost`.
-  void go_on_without(const std::vector<int>& lost) {
-    // These calls have no deadline. If the ranks' views differ, or another is lost now, SIGALRM ends the
-    // wait.
-    alarm(static_cast<unsigned>(std::ceil(patience * settings_.timeout.count())));
-    MPI_Group all = MPI_GROUP_NULL, left = MPI_GROUP_NULL;
-    MPI_Comm_group(comm_, &all);
-    MPI_Group_excl(all, static_cast<int>(lost.size()), lost.data(), &left);
-    MPI_Comm_create_group(comm_, left, 0, &comm_);  // the old one is not freed, which would be collective
-    MPI_Group_free(&all);
-    MPI_Group_free(&left);
-    // Some ranks may have finished the step, or the change of table, that others were in.
-    std::int64_t newest = version_;
-    MPI_Allreduce(MPI_IN_PLACE, &step_, 1, MPI_INT64_T, MPI_MIN, comm_);
-    MPI_Allreduce(MPI_IN_PLACE, &newest, 1, MPI_INT64_T, MPI_MAX, comm_);
-    alarm(0);
-    // MPI cannot call back a message, so what the failed call was given is set aside for good.
-    abandoned_.push_back(std::move(batch_.x));
-    abandoned_.push_back(std::move(batch_.y));
-    if (newest > version_) {
-      adopt_next_shard();
-    } else if (next_) {
-      abandoned_.push_back(std::exchange(own_.weights, std::vector(own_.weights)));
-      abandoned_.push_back(std::move(next_->weights));
-      next_.reset();
-    }
-    own_.table = hmoe::placement_without(own_.table, lost);
-    short_of_replicas_ = true;
-  }
-
-  bool lost_a_rank() const { return comm_ != MPI_COMM_WORLD; }
   bool all_right() const { return wrong_steps_ == 0; }
 
  private:
-  /// In timeouts. The survivors give up within one of each other.
-  static constexpr double patience = 5;
-
   /// The front end waits for a request, and the others sleep. It wakes them with no work twice in a timeout,
-  /// so that they notice if it is lost.
-  std::int64_t await_request(hmoe::work_signal& signal, bool front_end) const {
+  /// so that they notice if it is lost, or if a rank wants to join.
+  void await_request(hmoe::work_signal& signal, hmoe::job_state& job, std::int64_t step, bool front_end,
+                     seconds idle) const {
     const seconds beat = settings_.timeout / 2;
-    for (seconds idle = short_of_replicas_ ? seconds(0) : settings_.idle;; idle -= beat) {
+    for (;; idle -= beat) {
+      job.begin_step(step);
       if (front_end) std::this_thread::sleep_for(std::min(idle, beat));
-      const std::int64_t step = signal.wait(front_end && idle <= beat ? step_ : 0, settings_.timeout);
-      if (step != 0) return step;
+      if (signal.wait(front_end && idle <= beat ? step : 0, settings_.timeout) != 0) return;
     }
   }
 
   /// Compares each output with that of one rank which holds every expert.
-  void answer(dispatcher& moe) {
-    batch_ = batch(step_ * hmoe::limits::ranks + name_);
-    batch expected = batch_;
-    run_layer(moe, own_, batch_);
-    run_layer(alone_, all_experts_, expected);
-    const bool right = batch_.y == expected.y;
+  void answer(dispatcher& moe, std::int64_t step, bool is_first) {
+    batch request(step * hmoe::limits::ranks + name_);
+    batch expected = request;
+    run_layer(moe, weights_, request);
+    run_layer(alone_, all_weights_, expected);
+    const bool right = request.y == expected.y;
     wrong_steps_ += right ? 0 : 1;
-    if (right && step_ != 1 && step_ != settings_.steps && !short_of_replicas_) return;
-    std::printf("rank %d: step %lld on %d ranks is %s\n", name_, static_cast<long long>(step_), moe.size(),
+    if (right && !is_first && step != settings_.steps) return;
+    std::printf("rank %d: step %lld on %d ranks is %s\n", name_, static_cast<long long>(step), moe.size(),
                 right ? "right" : "WRONG");
   }
 
-  void restore_replicas(dispatcher& moe) {
+  void restore_replicas(dispatcher& moe, hmoe::job_state& job) {
     const hmoe::placement table = hmoe::rebalanced_placement(loads_, moe.topology(), moe.placement(), twice);
-    next_ = {table, std::vector<float>(table.experts_of(moe.rank()).size() * hidden)};
-    moe.move_experts(moe.placement(), own_.rows(), table, next_->rows());
-    moe.set_placement(table);  // no rank gets past this until all have their new weights
-    adopt_next_shard();
+    const std::int64_t slots = std::ssize(table.experts_of(moe.rank()));
+    std::vector<float> moved(slots * hidden);
+    try {
+      moe.move_experts(moe.placement(),
+                       hmoe::matrix_view{weights_.data(), std::ssize(moe.local_experts()), hidden}, table,
+                       hmoe::matrix_view{moved.data(), slots, hidden});
+    } catch (const hmoe::error&) {
+      // MPI cannot call back a message that has begun, so both views are set aside for good.
+      set_aside_.push_back(std::exchange(weights_, std::vector(weights_)));
+      set_aside_.push_back(std::move(moved));
+      throw;
+    }
+    job.set_placement(moe, table, [this, moved = std::move(moved)] { weights_ = moved; });
     std::printf("rank %d: every expert has two replicas again\n", name_);
   }
 
-  void adopt_next_shard() {
-    own_ = *std::exchange(next_, std::nullopt);
-    ++version_;
-  }
-
   settings settings_;
-  MPI_Comm comm_ = MPI_COMM_WORLD;
-  int name_;  // its first rank
-  std::int64_t step_ = 1;
+  int name_;  // its rank in the whole job
   std::vector<double> loads_ = std::vector<double>(experts, 1);
-  shard own_;
-  std::optional<shard> next_;  // during a move
-  std::int64_t version_ = 0;   // of the table
-  batch batch_{0};
-  std::vector<std::vector<float>> abandoned_;
-  bool short_of_replicas_ = false;
-  shard all_experts_ = load(hmoe::placement::even(experts, 1), 0);
+  std::vector<float> weights_;  // a row for each of this rank's slots
+  std::vector<std::vector<float>> set_aside_;
   dispatcher alone_{hmoe::host_executor(), options_for(settings_.timeout)};
+  std::vector<float> all_weights_ = load(alone_.local_experts());
   std::int64_t wrong_steps_ = 0;
 };
 
-server start(const settings& given) {
-  hmoe::mpi_transport world(MPI_COMM_WORLD);
-  return {given, world.rank(), hmoe::make_communicator(hmoe::host_executor(), world).topology()};
-}
-
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
   MPI_Init(&argc, &argv);
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   const std::span arguments(argv, argc);
@@ -219,23 +176,16 @@ int main(int argc, char** argv) {
   if (argc > 1) given.steps = std::atoll(arguments[1]);
   if (argc > 2) given.timeout = seconds(std::atof(arguments[2]));
   if (argc > 3) given.idle = seconds(std::atof(arguments[3]));
-  try {
-    server rank = start(given);
-    for (bool done = false; !done;) {
-      try {
-        rank.serve();
-        done = true;
-      } catch (const hmoe::error& failure) {
-        if (failure.suspects().empty()) throw;
-        std::printf("%s\n", failure.what());
-        rank.go_on_without(failure.suspects());
-      }
-    }
-    if (rank.lost_a_rank()) std::_Exit(rank.all_right() ? 0 : 1);  // MPI_Finalize would wait for it
-    MPI_Finalize();
-    return rank.all_right() ? 0 : 1;
-  } catch (const hmoe::error& failure) {
-    std::fprintf(stderr, "%s\n", failure.what());
-    std::_Exit(1);
-  }
+
+  hmoe::mpi_transport job(MPI_COMM_WORLD, given.timeout);
+  std::printf("rank %d is process %d\n", job.rank(), getpid());
+  server rank(given, job.rank());
+  const std::vector<int> lost = hmoe::run_with_recovery(
+      job, {.timeout = given.timeout},
+      [&](hmoe::mpi_transport& world, hmoe::job_state& state) { rank.serve(world, state); });
+  if (lost.empty()) MPI_Finalize();  // it would wait for a lost rank
+  return rank.all_right() ? 0 : 1;
+} catch (const hmoe::error& failure) {
+  std::fprintf(stderr, "%s\n", failure.what());
+  return 1;
 }

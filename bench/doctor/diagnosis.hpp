@@ -172,14 +172,15 @@ class diagnosis {
                   if (gpu(rank).used_bytes <= context_bytes * users(rank)) return std::string();
                   return "the GPU is busy: " + mebibytes(gpu(rank).used_bytes) + " are in use already.";
                 });
-    report_each(
-        severity::warning, "gpu", "Choose GPUs that nvidia-smi topo -p2p r shows as OK.", [&](int rank) {
-          const bool cut_off = std::ranges::any_of(neighbours(rank), [&](int other) {
-            return std::ranges::count(gpu(rank).unreachable, gpu(other).bus_id) > 0;
-          });
-          return cut_off ? "no peer access to a neighbour's GPU, so all ranks will use messages, not windows."
-                         : "";
-        });
+    report_each(severity::warning, "gpu", "Choose GPUs that nvidia-smi topo -p2p r shows as OK.",
+                [&](int rank) {
+                  const bool cut_off = std::ranges::any_of(neighbours(rank), [&](int other) {
+                    return std::ranges::count(gpu(rank).unreachable, gpu(other).bus_id) > 0;
+                  });
+                  return cut_off ? "no peer access to a neighbour's GPU, or no native atomics, so all ranks "
+                                   "will use messages, not windows."
+                                 : "";
+                });
   }
 
   std::int64_t files_needed(algorithm scheme, int rank) const {

@@ -44,6 +44,11 @@ void examine_gpu(int position, gpu_facts& gpu) {
     int reachable = 1;
     if (other != device)
       bench::check_cuda(cudaDeviceCanAccessPeer(&reachable, device, other), "to query peer access");
+    if (other != device && reachable != 0) {
+      bench::check_cuda(
+          cudaDeviceGetP2PAttribute(&reachable, cudaDevP2PAttrNativeAtomicSupported, device, other),
+          "to query peer access");
+    }
     if (reachable == 0) gpu.unreachable.push_back(bus_id_of(other));
   }
   bench::choose_gpu(position);

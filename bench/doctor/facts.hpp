@@ -20,7 +20,8 @@ struct gpu_facts {
   bool exclusive = false;
   std::int64_t total_bytes = 0;
   std::int64_t used_bytes = 0;
-  std::vector<std::string> unreachable{};  ///< Bus ids of the visible GPUs that it has no peer access to.
+  std::vector<std::string>
+      unreachable{};  ///< Bus ids of the visible GPUs to which it lacks peer access or atomics.
 };
 
 struct rank_facts {

@@ -9,6 +9,7 @@
 #include <hmoe/dispatch/membership.hpp>
 #include <hmoe/dispatch/pipeline.hpp>
 #include <hmoe/dispatch/queries.hpp>
+#include <hmoe/dispatch/recovery.hpp>
 #include <hmoe/exchange/communicator.hpp>
 #include <hmoe/exchange/layout.hpp>
 #include <hmoe/exchange/queries.hpp>

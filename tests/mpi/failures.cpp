@@ -162,11 +162,11 @@ TEST_F(MpiFailure, ConstructingTheTransportSleepsWhileARankIsLate) {
   }
 }
 
-TEST_F(MpiFailure, ConstructingTheTransportHasADeadline) {
+TEST_F(MpiFailure, ConstructingTheTransportHasADeadlineAndNamesTheMissingRank) {
   MPI_Comm doomed = MPI_COMM_NULL;
   MPI_Comm_dup(MPI_COMM_WORLD, &doomed);
   if (world_rank() != lost) {
-    EXPECT_TRUE(fails_with(errc::timeout, {"waited 0.2 s", "construct an mpi_transport"},
+    EXPECT_TRUE(fails_with(errc::timeout, {"waited 0.2 s for rank 1 to construct an mpi_transport"},
                            [&] { const mpi_transport world(doomed, detail::time_span(0.2)); }));
   }
   gentle_barrier();

@@ -43,6 +43,25 @@ TEST(Mpi, Conforms) {
   check_conformance(world, {.large_message_bytes = 1 << 20});
 }
 
+TEST(Mpi, ThePiecesOfAMessageOfOpenSizeArePostedTogether) {
+  constexpr std::int64_t piece = 64, pieces = 30;
+  const std::vector<std::byte> sent(pieces * piece, std::byte{7});
+  std::vector<std::byte> room(sent.size() + piece);
+  const std::array<outgoing_message, 1> sends{{{0, sent.data(), std::ssize(sent)}}};
+  const std::array<incoming_message, 1> receives{{{0, room.data(), std::ssize(room)}}};
+  const std::array<int, 1> self{0};
+  const detail::mpi_route route{MPI_COMM_SELF, self, 0, piece};
+  detail::mpi_open_sizes open(1);
+  detail::mpi_requests sized;
+  open.start({sends, receives}, route, sized);
+  ASSERT_TRUE(detail::poll_for(detail::default_timeout, [&] { return open.test(sized); }));
+  std::vector<detail::mpi_request> posted;
+  sized.give_up(posted);
+  EXPECT_EQ(std::ranges::count(posted, true, &detail::mpi_request::receives), pieces - 1);
+  for (detail::mpi_request& one : posted) MPI_Wait(&one.handle, MPI_STATUS_IGNORE);
+  EXPECT_EQ(std::ranges::count(room, std::byte{7}), std::ssize(sent));
+}
+
 TEST(Mpi, AllToAllMatchesTheDefinition) {
   mpi_transport world(MPI_COMM_WORLD);
   for (const int nodes : {1, 2}) {

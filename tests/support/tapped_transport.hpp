@@ -33,6 +33,9 @@ class tapped_transport {
     after_notify();
     return sent;
   }
+  bool notify_one(int peer, std::string_view notice) {
+    return holds_roll_calls && addresses_one && inner_->notify_one(peer, notice);
+  }
   std::optional<std::string> poll_notice() {
     in_long_wait();
     return inner_->poll_notice();
@@ -44,6 +47,7 @@ class tapped_transport {
  public:
   transport_features offered;
   bool holds_roll_calls = true;
+  bool addresses_one = true;
   std::function<void(const batch&)> before_start = [](const batch&) {};
   std::function<void(const batch&)> after_start = [](const batch&) {};
   std::function<bool(bool)> on_test = [](bool done) { return done; };

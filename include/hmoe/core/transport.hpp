@@ -3,6 +3,7 @@
 #pragma once
 
 #include <concepts>
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -43,6 +44,16 @@ struct batch {
   /// hmoe cannot cut messages whose sizes are open. If this is not 0, the transport may cut them to this
   /// size.
   std::int64_t piece_bytes = 0;
+  /// Whether messages may be in the views of hmoe's caller, who may free them after a failure. It is equal on
+  /// both sides. A transport that discards the messages of a failed batch must not read these.
+  bool callers_memory = false;
+};
+
+/// The ranks of a job that are to work together, as `run_with_recovery` has agreed them.
+struct member_list {
+  std::vector<int> ranks{};  ///< Their ranks in the whole job, in rising order, which gives their new ranks.
+  std::int64_t generation = 0;  ///< Above that of each earlier list.
+  std::uint64_t key = 0;        ///< Random, and so tells this list's messages from those of any other.
 };
 
 /// What a transport can do beyond the minimum.
@@ -61,6 +72,9 @@ struct transport_features {
   /// What its links cost. They choose the algorithm of a dense all-to-all, a plan's counts included, unless
   /// `exchange_options::costs` differs from its defaults.
   link_costs costs{};
+  /// No peer can read or write a batch's memory once `abandon` has returned. Otherwise hmoe copies its
+  /// caller's small messages, and lets the ranks agree before and after large ones.
+  bool withdraws_batches = false;
 };
 
 /// How hmoe calls a transport. This default forwards to members of the same names; specialise it to adapt a
@@ -117,6 +131,14 @@ struct transport_traits {
   {
     return t.abandon();
   }
+  /// After `abandon` has returned false: a function that lists the memory which the batch's messages can
+  /// still touch, so that hmoe can free the rest. Any thread may call it, even after the transport has been
+  /// destroyed.
+  static std::function<std::vector<std::span<const std::byte>>()> late_memory(T& t)
+    requires requires { t.late_memory(); }
+  {
+    return t.late_memory();
+  }
   /// Begins a batch in device memory, ordered on a `cudaStream_t`. `test` then says whether it is enqueued.
   static void enqueue(T& t, const batch& b, void* stream)
     requires requires { t.enqueue(b, stream); }
@@ -137,6 +159,13 @@ struct transport_traits {
     requires requires { t.notify(notice); }
   {
     return t.notify(notice);
+  }
+  /// As `notify`, to one other rank. With it, the notices after a failure grow with the ranks, not with their
+  /// square.
+  static bool notify_one(T& t, int peer, std::string_view notice)
+    requires requires { t.notify_one(peer, notice); }
+  {
+    return t.notify_one(peer, notice);
   }
   /// The next notice that has arrived, if any. It does not wait for one.
   static std::optional<std::string> poll_notice(T& t)

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include <hmoe/core/topology.hpp>
-#include <hmoe/detail/comm/rank_text.hpp>
+#include <hmoe/detail/placement/surviving_table.hpp>
 #include <hmoe/detail/values/survivors.hpp>
 #include <hmoe/dispatch/placement.hpp>
 
@@ -17,19 +17,9 @@ namespace hmoe {
 /// move. It throws `errc::invalid_argument`, naming the experts, if some have no replica left.
 inline placement placement_without(const placement& table, const std::vector<int>& lost) {
   std::vector<std::vector<std::int32_t>> kept;
-  std::vector<bool> has_replica(table.experts());
-  for (const int rank : detail::surviving_ranks(table.ranks(), lost)) {
+  for (const int rank : detail::surviving_ranks(table.ranks(), lost))
     kept.emplace_back(table.experts_of(rank).begin(), table.experts_of(rank).end());
-    for (const std::int32_t expert : kept.back()) has_replica[expert] = true;
-  }
-  std::vector<int> gone;
-  for (std::int32_t expert = 0; expert < table.experts(); ++expert) {
-    if (!has_replica[expert]) gone.push_back(expert);
-  }
-  detail::require(gone.empty(), "the ranks that are left have no replica of ",
-                  detail::name_numbered("expert", gone),
-                  "; load the weights again, and place them with a larger min_replicas.");
-  return {table.experts(), kept};
+  return detail::surviving_table(table.experts(), kept);
 }
 
 /// The nodes of the ranks that are not `lost`, numbered as by `placement_without`. Nodes keep their names.

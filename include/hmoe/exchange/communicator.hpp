@@ -20,9 +20,11 @@ namespace hmoe {
 /// from one thread at a time. A call first waits for split calls on the same transport. Views are in the
 /// executor's memory, and calls are ordered on its stream. Memory for relaying grows with use, and is reused.
 ///
-/// After a timeout or a backend failure the object is poisoned, and the views of the failed call must stay
-/// alive until the process ends: a late message may still land in them. A call that fails on a GPU fills its
-/// output with all-ones bytes, which are NaN. Every call on a moved-from object throws `invalid_argument`.
+/// A call that only some ranks refuse counts as made, so their next call fails on all ranks with
+/// `out_of_order`. After that, a timeout or a backend failure, the object is poisoned. No peer then returns
+/// with wrong data, but MPI cannot stop a message that has begun, so keep the views of the failed call alive.
+/// A call that fails on a GPU fills its output with all-ones bytes, which are NaN. Every call on a moved-from
+/// object throws `invalid_argument`.
 template <hmoe::executor Executor>
 class communicator {
   using engine_type = detail::exchange_engine<typename Executor::backend_type>;
@@ -89,6 +91,11 @@ class communicator {
 
   /// Local; allocates. What has passed between this rank and each rank since construction.
   std::vector<peer_counters> counters() const { return engine().counters(); }
+
+  /// @private
+  friend void count_refusal(communicator& self) {
+    if (self.engine_) self.engine_->count_refusal();
+  }
 
  private:
   engine_type& engine() const {

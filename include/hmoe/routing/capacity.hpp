@@ -34,9 +34,11 @@ template <routing_scope Scope, class Id>
 void apply_capacity(Scope&& scope, const capacity_options& options, const basic_routing<Id>& choices,
                     const capacity_counts& counts = {}) {
   static_assert(!std::is_const_v<Id>, "dropping writes to the routing");
-  detail::require_ieee_math();
-  detail::drop_past_capacity(detail::erase_scope(scope), options, detail::erase_ids(choices), choices.weights,
-                             counts);
+  detail::counting_refusal(scope, [&] {
+    detail::require_ieee_math();
+    detail::drop_past_capacity(detail::erase_scope(scope), options, detail::erase_ids(choices),
+                               choices.weights, counts);
+  });
 }
 
 /// Turns the gradient of the weights that `apply_capacity` left in `choices` into that of the weights it was

@@ -23,11 +23,13 @@ namespace hmoe {
 template <routing_scope Scope, class Loss, element T>
 void compute_loss(Scope&& scope, const Loss& loss, matrix_view<T> logits, const routing& choices,
                   float* result, const route_options& options = {}) {
-  detail::require_ieee_math();
-  const auto ranks = detail::erase_scope(scope);
-  detail::check_first_token(ranks.size(), loss, options);
-  detail::evaluate_loss(ranks, loss,
-                        detail::checked_loss_call(ranks.backend(), logits, choices, result, options), result);
+  detail::counting_refusal(scope, [&] {
+    detail::require_ieee_math();
+    const auto ranks = detail::erase_scope(scope);
+    detail::check_first_token(ranks.size(), detail::may_draw(loss), options);
+    detail::evaluate_loss(
+        ranks, loss, detail::checked_loss_call(ranks.backend(), logits, choices, result, options), result);
+  });
 }
 
 /// Adds the gradient of `coefficient` times the loss to `logits_gradient`, which is shaped like the logits,
@@ -37,12 +39,14 @@ template <routing_scope Scope, class Loss, element T, element G>
 void loss_backward(Scope&& scope, const Loss& loss, matrix_view<T> logits, const routing& choices,
                    float coefficient, matrix_view<G> logits_gradient, const route_options& options = {}) {
   static_assert(!std::is_const_v<G>, "logits_gradient is written");
-  detail::require_ieee_math();
-  const auto ranks = detail::erase_scope(scope);
-  detail::check_first_token(ranks.size(), loss, options);
-  detail::differentiate_loss(ranks, loss,
-                             detail::checked_loss_gradient_call(ranks.backend(), logits, choices, coefficient,
-                                                                logits_gradient, options));
+  detail::counting_refusal(scope, [&] {
+    detail::require_ieee_math();
+    const auto ranks = detail::erase_scope(scope);
+    detail::check_first_token(ranks.size(), detail::may_draw(loss), options);
+    detail::differentiate_loss(ranks, loss,
+                               detail::checked_loss_gradient_call(ranks.backend(), logits, choices,
+                                                                  coefficient, logits_gradient, options));
+  });
 }
 
 }  // namespace hmoe

@@ -16,7 +16,8 @@ namespace hmoe {
 /// first use. Does not wait for a GPU. Throws `errc::invalid_argument` for a bad view.
 template <routing_scope Scope, class Id>
 void count_experts(Scope&& scope, const basic_routing<Id>& choices, vector_view<std::int32_t> counts) {
-  detail::count_choices(detail::erase_scope(scope), detail::erase_ids(choices), counts);
+  detail::counting_refusal(
+      scope, [&] { detail::count_choices(detail::erase_scope(scope), detail::erase_ids(choices), counts); });
 }
 
 /// FastMoE's exchange of counts. `local_expert_count` is this rank's `count_experts`; `global_expert_count`,
@@ -28,7 +29,9 @@ template <routing_scope Communicator>
   requires(!executor<std::remove_cvref_t<Communicator>>)
 void exchange_expert_counts(Communicator&& ranks, vector_view<const std::int32_t> local_expert_count,
                             matrix_view<std::int32_t> global_expert_count, const placement* table = nullptr) {
-  detail::send_counts_to_owners(detail::erase_scope(ranks), table, local_expert_count, global_expert_count);
+  detail::counting_refusal(ranks, [&] {
+    detail::send_counts_to_owners(detail::erase_scope(ranks), table, local_expert_count, global_expert_count);
+  });
 }
 
 /// DeepSeek-V3's balancing: adds `rate * sign(mean load - load)` to each expert's bias. `loads` and `bias`
@@ -37,7 +40,8 @@ void exchange_expert_counts(Communicator&& ranks, vector_view<const std::int32_t
 /// view, or a rate that is not finite.
 template <routing_scope Scope>
 void update_bias(Scope&& scope, vector_view<const std::int32_t> loads, float rate, vector_view<float> bias) {
-  detail::adjust_biases(detail::erase_scope(scope), loads, rate, bias);
+  detail::counting_refusal(scope,
+                           [&] { detail::adjust_biases(detail::erase_scope(scope), loads, rate, bias); });
 }
 
 }  // namespace hmoe

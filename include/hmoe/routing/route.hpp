@@ -24,16 +24,22 @@ namespace hmoe {
 template <routing_scope Scope, class Gate, element T>
 void route(Scope&& scope, const Gate& gate, matrix_view<T> logits, const routing& choices,
            const route_options& options = {}) {
-  detail::require_ieee_math();
-  const auto ranks = detail::erase_scope(scope);
-  detail::check_first_token(ranks.size(), gate, options);
-  const detail::gate_call call =
-      detail::checked_call(ranks.backend(), logits, choices, options, detail::reads_logits<Gate>);
-  if constexpr (custom_gate<Gate>) {
-    detail::route_custom_gate<gate_token>(ranks.backend(), gate, call);
-  } else {
-    detail::route_gate(ranks, gate, call);
-  }
+  const auto checked_route = [&] {
+    detail::require_ieee_math();
+    const auto ranks = detail::erase_scope(scope);
+    detail::check_first_token(ranks.size(), custom_gate<Gate> || detail::may_draw(gate), options);
+    const detail::gate_call call =
+        detail::checked_call(ranks.backend(), logits, choices, options, detail::reads_logits<Gate>);
+    if constexpr (custom_gate<Gate>) {
+      detail::route_custom_gate<gate_token>(ranks.backend(), gate, call);
+    } else {
+      detail::route_gate(ranks, gate, call);
+    }
+  };
+  if constexpr (detail::is_collective_gate<Gate>)
+    detail::counting_refusal(scope, checked_route);
+  else
+    checked_route();
 }
 
 /// Overwrites `logits_gradient`, given the `[tokens, k]` gradient of the weights that `route` wrote. The
@@ -49,7 +55,8 @@ void route_backward(Scope&& scope, const Gate& gate, matrix_view<T> logits, cons
                     const route_options& options = {}) {
   static_assert(!std::is_const_v<G>, "logits_gradient is written");
   detail::require_ieee_math();
-  detail::check_first_token(detail::erase_scope(scope).size(), gate, options);
+  detail::check_first_token(detail::erase_scope(scope).size(), custom_gate<Gate> || detail::may_draw(gate),
+                            options);
   auto& backend = detail::backend_in(scope);
   const detail::gradient_call call = detail::checked_gradient_call(
       backend, logits, choices, weights_gradient, logits_gradient, options, detail::reads_logits<Gate>);

@@ -3,7 +3,10 @@
 #pragma once
 
 #include <chrono>
+#include <cstddef>
+#include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -34,10 +37,16 @@ class mpi_transport {
   explicit mpi_transport(MPI_Comm comm, std::chrono::duration<double> timeout = detail::default_timeout)
       : endpoint_(comm, timeout) {}
 
-  /// Collective over `comm`. It blocks for at most `options.timeout`, and then throws `errc::timeout`.
+  /// Collective over `comm`. After `options.timeout` it holds a roll call, and throws `errc::timeout`
+  /// with the missing ranks as suspects. Those notices travel on `comm` itself, with its largest tag but one.
   /// Throws `errc::invalid_argument` unless MPI is running and `comm` is an intracommunicator.
   mpi_transport(MPI_Comm comm, const mpi_options& options)
       : endpoint_(comm, options.timeout, options.cuda_aware) {}
+
+  /// Local. A transport among some ranks of `job`, as `run_with_recovery` makes them. It works even if the
+  /// others have died. From now on `job` may carry only notices, and a new list ends the use of the earlier
+  /// ones. Throws `errc::invalid_argument` unless this rank is a member.
+  mpi_transport(const mpi_transport& job, const member_list& members) : endpoint_(job.endpoint_, members) {}
 
   /// It can be neither copied nor moved, since dispatchers and communicators refer to it.
   mpi_transport(const mpi_transport&) = delete;
@@ -63,13 +72,23 @@ class mpi_transport {
   /// Appends the peers whose messages are unfinished, some perhaps twice. It does not block.
   void waiting_for(std::vector<int>& peers) { endpoint_.waiting_for(peers); }
   /// Cancels what it can, and refuses later batches. A receive that has begun, or any send, may still go on,
-  /// so it returns true only if no batch was in flight.
+  /// and then it returns false.
   bool abandon() { return endpoint_.abandon(); }
+  /// After that, a function that lists the memory of the messages that still go on. They end during later
+  /// calls on any `mpi_transport`, once their peers have let go of this one.
+  std::function<std::vector<std::span<const std::byte>>()> late_memory() const {
+    return endpoint_.late_memory();
+  }
   /// Sends a copy of `notice` to every other rank, without waiting. Returns false after `MPI_Finalize`.
   bool notify(std::string_view notice) { return endpoint_.notify(notice); }
+  /// As `notify`, to one other rank.
+  bool notify_one(int peer, std::string_view notice) { return endpoint_.notify_one(peer, notice); }
   /// The next notice that has arrived, if any. It waits up to 0.2 s for the rest of one that has begun to
   /// arrive.
   std::optional<std::string> poll_notice() { return endpoint_.poll_notice(); }
+
+  /// @private
+  friend const detail::mpi_endpoint& endpoint_of(const mpi_transport& self) { return self.endpoint_; }
 
  private:
   detail::mpi_endpoint endpoint_;

@@ -66,14 +66,16 @@ class nccl_transport {
   /// The number of ranks in the communicator.
   int size() const { return endpoint_.size(); }
 
-  /// Only its costs. A group's messages move side by side, while each stage is several launches, so few
-  /// stages win. These are estimates from NCCL's published latencies, for NVLink and 200 Gbit/s a GPU.
+  /// It stages host memory, and so can withdraw it. A group's messages move side by side, while each stage is
+  /// several launches, so few stages win. These are estimates from NCCL's published latencies, for NVLink and
+  /// 200 Gbit/s a GPU.
   static transport_features features() {
     return {.costs = {.network_message_seconds = 0.2e-6,
                       .network_bytes_per_second = 100e9,
                       .local_message_seconds = 0.1e-6,
                       .local_bytes_per_second = 1000e9,
-                      .stage_seconds = 20e-6}};
+                      .stage_seconds = 20e-6},
+            .withdraws_batches = true};
   }
 
   /// Begins a batch in device memory, as one NCCL group on the `cudaStream_t`. Call `test` until it returns
@@ -96,6 +98,8 @@ class nccl_transport {
 
   /// Sends `notice` through the roll-call transport. Returns false if there is none.
   bool notify(std::string_view notice) { return endpoint_.notify(notice); }
+  /// As `notify`, to one other rank.
+  bool notify_one(int peer, std::string_view notice) { return endpoint_.notify_one(peer, notice); }
   /// The next notice that has arrived through the roll-call transport, if any.
   std::optional<std::string> poll_notice() { return endpoint_.poll_notice(); }
 

@@ -18,6 +18,14 @@ class nccl_over_mpi_transport : private detail::mpi_bootstrap, public nccl_trans
       : mpi_bootstrap(comm, options.timeout), nccl_transport(id, mpi.rank(), mpi.size(), options) {
     use_for_roll_calls(mpi);
   }
+
+  /// As above, among some ranks of `job`, for `run_with_recovery`.
+  nccl_over_mpi_transport(const mpi_transport& job, const member_list& members,
+                          const nccl_options& options = {})
+      : mpi_bootstrap(endpoint_of(job), members, options.timeout),
+        nccl_transport(id, mpi.rank(), mpi.size(), options) {
+    use_for_roll_calls(mpi);
+  }
 };
 
 }  // namespace hmoe

@@ -30,6 +30,11 @@ class thread_transport {
     return group;
   }
 
+  /// This rank's end of a new group among some ranks of `job`, as `run_with_recovery` makes them.
+  /// Throws `errc::invalid_argument` unless this rank is a member.
+  thread_transport(const thread_transport& job, const member_list& members)
+      : endpoint_(job.endpoint_, members) {}
+
   /// Takes over the rank. Move it only before a dispatcher or communicator is made on it.
   thread_transport(thread_transport&&) = default;
   /// An end keeps its group and rank for life.
@@ -41,9 +46,10 @@ class thread_transport {
   int rank() const { return endpoint_.rank(); }
   /// The number of ranks in the group.
   int size() const { return endpoint_.size(); }
-  /// It matches tags, takes only host memory, receives short messages, and may be called from any thread.
+  /// It matches tags, takes only host memory, receives short messages, withdraws batches, and may be called
+  /// from any thread.
   static transport_features features() {
-    return {.matches_tags = true, .any_thread = true, .short_receives = true};
+    return {.matches_tags = true, .any_thread = true, .short_receives = true, .withdraws_batches = true};
   }
 
   /// Offers the batch's sends to the peers. It allocates only for a batch longer than any before.
@@ -59,6 +65,8 @@ class thread_transport {
   bool abandon() { return endpoint_.abandon(); }
   /// Queues a copy of `notice` for every other rank, and returns true.
   bool notify(std::string_view notice) { return endpoint_.notify(notice); }
+  /// As `notify`, for one other rank.
+  bool notify_one(int peer, std::string_view notice) { return endpoint_.notify_one(peer, notice); }
   /// Removes and returns the oldest notice that has arrived, if any.
   std::optional<std::string> poll_notice() { return endpoint_.poll_notice(); }
 

@@ -29,6 +29,7 @@ class exchange_engine {
                     std::span<std::int64_t> receive_counts);
   void all_gather(const any_view& mine, const any_view& all);
   void barrier();
+  void count_refusal();
   void synchronize();
   link_costs calibrate();
 

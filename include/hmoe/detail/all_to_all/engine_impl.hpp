@@ -14,6 +14,7 @@
 #include <hmoe/detail/all_to_all/calibration.hpp>
 #include <hmoe/detail/all_to_all/engine.hpp>
 #include <hmoe/detail/all_to_all/ragged.hpp>
+#include <hmoe/detail/comm/callers_memory.hpp>
 #include <hmoe/detail/comm/failed_outputs.hpp>
 #include <hmoe/detail/core/check.hpp>
 #include <hmoe/detail/core/host_pointer.hpp>
@@ -28,7 +29,8 @@ struct exchange_engine<Backend>::parts {
         const exchange_options& options)
       : ranks(std::move(backend), std::move(world), options, {{"what to construct", "a communicator"}}),
         dense(ranks, options, 0),
-        ragged(ranks, dense) {}
+        ragged(ranks, dense),
+        views(ranks.peers(), Backend::host_can_read) {}
   ~parts() { ranks.io().drain(); }
 
   template <class Body>
@@ -45,11 +47,33 @@ struct exchange_engine<Backend>::parts {
       const in_flight_work& left = *ranks.peers().in_flight();
       if (left.late_messages) {
         on.scratch().abandon_if([&](const memory_block& block) {
-          return left.message_can_reach({block.data(), static_cast<std::size_t>(block.bytes())});
+          const std::span<const std::byte> memory(block.data(), block.bytes());
+          return left.message_can_reach(memory) ? ranks.memory()->deferral_for(memory) : std::nullopt;
         });
       }
       throw;
     }
+  }
+
+  /// Calls `exchange(source)`, where `source` holds the `bytes` at `send`, so that no peer takes the memory
+  /// of a rank that has given up for its data. `most_bytes` is the largest `bytes` of all ranks.
+  template <class Exchange>
+  void send_safely(const std::byte* send, std::int64_t bytes, std::int64_t most_bytes,
+                   const Exchange& exchange) {
+    if (!views.exposed()) return exchange(send);
+    if (!views.cheaper_to_copy(most_bytes)) return views.between_agreements([&] { exchange(send); });
+    scratch_frame frame(ranks.scratch());
+    std::byte* const copy = frame.take<std::byte>(bytes, "a copy of a small all-to-all").data;
+    ranks.backend().copy(copy, send, bytes);
+    exchange(copy);
+  }
+
+  /// As above, for `send` in blocks of equal size.
+  template <class Exchange>
+  void send_blocks(const any_view& send, std::int64_t block_bytes, const Exchange& exchange) {
+    const matrix_view<std::byte> all = send.bytes();
+    if (block_bytes == 0 || !dense.sends_messages(block_bytes)) return exchange(all.data);
+    send_safely(all.data, all.columns, all.columns, exchange);
   }
 
   void check_pair(const any_view& send, const any_view& receive, std::int64_t receive_size) const {
@@ -92,7 +116,11 @@ struct exchange_engine<Backend>::parts {
     }
 
     std::int64_t arriving = 0;
-    for (const auto& block : incoming) arriving += block.bytes;
+    std::int64_t most_sent = 0;
+    for (const auto& block : incoming) {
+      arriving += block.bytes;
+      most_sent = std::max(most_sent, block.source_total);
+    }
     scratch_frame frame(ranks.scratch());
     std::byte* target = receive.bytes().data;
     if (arriving > receive.bytes().columns) {
@@ -102,7 +130,8 @@ struct exchange_engine<Backend>::parts {
       target =
           frame.take<std::byte>(arriving, "arrivals that do not fit").data;  // the peers still need this rank
     }
-    ragged.exchange_payload(ranks.backend(), send.bytes().data, target);
+    send_safely(send.bytes().data, total, most_sent,
+                [&](const std::byte* source) { ragged.exchange_payload(ranks.backend(), source, target); });
     for (int peer = 0; peer < ranks.size() && !refusal; ++peer)
       receive_counts[peer] = incoming[peer].bytes / element_bytes;
   }
@@ -110,6 +139,7 @@ struct exchange_engine<Backend>::parts {
   rank_context<Backend> ranks;
   dense_exchange<Backend> dense;
   ragged_exchange<Backend> ragged;
+  callers_memory views;
 };
 
 template <class Backend>
@@ -123,15 +153,22 @@ exchange_engine<Backend>::~exchange_engine() = default;
 
 template <class Backend>
 void exchange_engine<Backend>::all_to_all(const any_view& send, const any_view& receive) {
-  Backend& on = parts_->ranks.backend();
-  parts_->check_pair(send, receive, send.columns);
-  require(send.columns % size() == 0, "send has ", send.columns, " elements, which is not ", size(),
-          " equal blocks.");
-  const std::int64_t bytes = send.bytes().columns / size();
-  parts_->ranks.check_capture(on, "all_to_all", parts_->dense.sends_messages(bytes));
-  parts_->collective(
-      {.what = operation::all_to_all, .bytes = bytes, .form = static_cast<std::uint64_t>(send.element_bytes)},
-      receive.bytes(), [&] { parts_->dense.all_to_all(on, send.bytes().data, receive.bytes().data, bytes); });
+  parts_->ranks.peers().counting_refusal([&] {
+    Backend& on = parts_->ranks.backend();
+    parts_->check_pair(send, receive, send.columns);
+    require(send.columns % size() == 0, "send has ", send.columns, " elements, which is not ", size(),
+            " equal blocks.");
+    const std::int64_t bytes = send.bytes().columns / size();
+    parts_->ranks.check_capture(on, "all_to_all", parts_->dense.sends_messages(bytes));
+    parts_->collective({.what = operation::all_to_all,
+                        .bytes = bytes,
+                        .form = static_cast<std::uint64_t>(send.element_bytes)},
+                       receive.bytes(), [&] {
+                         parts_->send_blocks(send, bytes, [&](const std::byte* source) {
+                           parts_->dense.all_to_all(on, source, receive.bytes().data, bytes);
+                         });
+                       });
+  });
 }
 
 template <class Backend>
@@ -155,14 +192,21 @@ void exchange_engine<Backend>::all_to_all_v(const any_view& send, std::span<cons
 
 template <class Backend>
 void exchange_engine<Backend>::all_gather(const any_view& mine, const any_view& all) {
-  require_in_range("the size of mine", mine.columns, 0, limits::bytes / size());
-  parts_->check_pair(mine, all, mine.columns * size());
-  const std::int64_t bytes = mine.bytes().columns;
-  Backend& on = parts_->ranks.backend();
-  parts_->ranks.check_capture(on, "all_gather", parts_->dense.sends_messages(bytes));
-  parts_->collective(
-      {.what = operation::all_gather, .bytes = bytes, .form = static_cast<std::uint64_t>(mine.element_bytes)},
-      all.bytes(), [&] { parts_->dense.all_gather(on, mine.bytes().data, all.bytes().data, bytes); });
+  parts_->ranks.peers().counting_refusal([&] {
+    require_in_range("the size of mine", mine.columns, 0, limits::bytes / size());
+    parts_->check_pair(mine, all, mine.columns * size());
+    const std::int64_t bytes = mine.bytes().columns;
+    Backend& on = parts_->ranks.backend();
+    parts_->ranks.check_capture(on, "all_gather", parts_->dense.sends_messages(bytes));
+    parts_->collective({.what = operation::all_gather,
+                        .bytes = bytes,
+                        .form = static_cast<std::uint64_t>(mine.element_bytes)},
+                       all.bytes(), [&] {
+                         parts_->send_blocks(mine, bytes, [&](const std::byte* source) {
+                           parts_->dense.all_gather(on, source, all.bytes().data, bytes);
+                         });
+                       });
+  });
 }
 
 template <class Backend>
@@ -175,6 +219,11 @@ void exchange_engine<Backend>::barrier() {
     parts_->dense.all_to_all(on, tokens, tokens + size(), 1);
     parts_->ranks.wait_for_stream(on);
   });
+}
+
+template <class Backend>
+void exchange_engine<Backend>::count_refusal() {
+  parts_->ranks.peers().count_refusal();
 }
 
 template <class Backend>

@@ -8,6 +8,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -25,6 +26,8 @@ inline std::string host_name() {
   return name;
 }
 
+using byte_spans = std::vector<std::span<const std::byte>>;
+
 class any_transport {
  public:
   virtual ~any_transport() = default;
@@ -39,6 +42,8 @@ class any_transport {
   /// Returns false if the transport cannot tell.
   virtual bool waiting_for(std::vector<int>& peers) = 0;
   virtual bool abandon() = 0;
+  /// Empty if the transport cannot tell.
+  virtual std::function<byte_spans()> late_memory() = 0;
   virtual bool can_enqueue() const = 0;
   virtual void enqueue(const batch& messages, void* stream) = 0;
   /// Empty if the transport has none.
@@ -47,6 +52,7 @@ class any_transport {
   /// transport.
   virtual std::shared_ptr<const std::atomic<bool>> rank_left() const = 0;
   virtual bool notify(std::string_view notice) = 0;
+  virtual bool notify_one(int peer, std::string_view notice) = 0;
   virtual std::optional<std::string> poll_notice() = 0;
 };
 
@@ -93,6 +99,12 @@ class erased_transport : public any_transport {
     else
       return false;
   }
+  std::function<byte_spans()> late_memory() override {
+    if constexpr (requires { traits::late_memory(target_); })
+      return traits::late_memory(target_);
+    else
+      return {};
+  }
   bool can_enqueue() const override { return has_enqueue; }
   void enqueue([[maybe_unused]] const batch& messages, [[maybe_unused]] void* stream) override {
     if constexpr (has_enqueue) traits::enqueue(target_, messages, stream);
@@ -112,6 +124,12 @@ class erased_transport : public any_transport {
   bool notify([[maybe_unused]] std::string_view notice) override {
     if constexpr (requires { traits::notify(target_, notice); })
       return traits::notify(target_, notice);
+    else
+      return false;
+  }
+  bool notify_one([[maybe_unused]] int peer, [[maybe_unused]] std::string_view notice) override {
+    if constexpr (requires { traits::notify_one(target_, peer, notice); })
+      return traits::notify_one(target_, peer, notice);
     else
       return false;
   }

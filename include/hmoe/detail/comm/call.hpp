@@ -58,14 +58,16 @@ inline const char* name_of(operation which) {
 
 struct call {
   operation what = operation::construction;
-  std::int64_t bytes = 0;    // of a row or block; 0 if the call has none
-  std::uint64_t form = 0;    // whatever else must agree: element type, flags, tables
-  std::uint64_t plan = 0;    // the number of the call that made the plan; 0 if the call has none
-  std::uint64_t object = 0;  // agreed at construction
-  std::uint64_t number = 0;  // counts the object's calls
+  std::int64_t bytes = 0;     // of a row or block; 0 if the call has none
+  std::uint64_t form = 0;     // whatever else must agree: element type, flags, tables
+  std::uint64_t plan = 0;     // the number of the call that made the plan; 0 if the call has none
+  std::uint64_t object = 0;   // agreed at construction
+  std::uint64_t number = 0;   // counts the object's calls
+  std::uint64_t refused = 0;  // counts those that this rank refused, which took no number
 
   HMOE_HOST_DEVICE std::uint64_t tag() const {
-    return mix(mix(mix(mix(mix(object, number), static_cast<std::uint64_t>(what)), bytes), form), plan);
+    return mix(mix(mix(mix(mix(object + refused, number), static_cast<std::uint64_t>(what)), bytes), form),
+               plan);
   }
 };
 
@@ -75,6 +77,8 @@ inline std::string describe(const call& which) {
                        which.what == operation::dispatch_tokens || which.what == operation::dispatch_shared;
   if (which.bytes != 0) said += text(" of ", which.bytes, of_rows ? "-byte rows" : "-byte blocks");
   if (which.plan != 0) said += text(" with the plan from call ", which.plan);
+  if (which.refused != 0)
+    said += text(" after refusing ", which.refused, which.refused == 1 ? " call" : " calls");
   return said;
 }
 

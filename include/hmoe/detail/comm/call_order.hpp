@@ -75,12 +75,18 @@ class call_order {
   /// Only once it has failed.
   const std::string& cause() const { return cause_; }
   const std::vector<int>& suspects() const { return suspects_; }
-  void fail(const std::string& cause, const std::vector<int>& suspects) {
+  /// Whether the suspects are those that did not answer a roll call.
+  bool suspects_were_silent() const { return suspects_were_silent_; }
+  void fail(const std::string& cause, const std::vector<int>& suspects, bool were_silent) {
     suspects_ = suspects;
+    suspects_were_silent_ = were_silent;
     cause_ = cause.empty() ? "unknown" : cause;
     failed_ = true;
     stop_kernels();
   }
+
+  /// Set before any object is made on the transport, if the job is meant to go on after a rank has died.
+  bool outlives_ranks = false;
 
   /// Set before a batch on a GPU is interrupted for missing its deadline, to explain the errors that follow.
   std::atomic<bool> batch_overdue = false;
@@ -126,6 +132,7 @@ class call_order {
   std::atomic<bool> failed_ = false;
   std::string cause_;
   std::vector<int> suspects_;
+  bool suspects_were_silent_ = false;
   std::vector<std::uint64_t*> stop_words_;
 };
 

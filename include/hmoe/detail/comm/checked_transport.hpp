@@ -105,7 +105,27 @@ class checked_transport {
     check_usable();
     next.object = current_.object;
     next.number = current_.number + 1;
+    next.refused = refused_;
     current_ = next;
+  }
+
+  /// This rank is leaving a collective call without having taken part. Unless all do, its next call must not
+  /// pass for the one that the others are in.
+  void count_refusal() {
+    if (size_ == 1 || order_->inherited()) return;
+    join();
+    ++refused_;
+  }
+
+  /// Runs a collective call with its checks, and counts it as refused if it throws.
+  template <class Call>
+  void counting_refusal(const Call& checked_call) {
+    try {
+      checked_call();
+    } catch (...) {
+      count_refusal();
+      throw;
+    }
   }
 
   /// Moves a batch of host memory, and waits for it.
@@ -125,6 +145,16 @@ class checked_transport {
       if (words[1 + i] != words[0]) give_up(stop_reason::mismatch, {tag_sender(words + 1 + i)}, current_);
     }
   }
+
+  /// Whether a peer may read or write an executor's memory after a failed call has returned. A GPU's memory
+  /// is safe if it is staged, or moves on its stream.
+  bool may_touch_after_failure(bool host_memory) const {
+    return size_ > 1 && !features_.withdraws_batches &&
+           (host_memory || (features_.device_memory && !transport_->can_enqueue()));
+  }
+
+  /// Marks the batches from now on. See `batch::callers_memory`.
+  void set_in_callers_memory(bool in_callers_memory) { in_callers_memory_ = in_callers_memory; }
 
   /// Puts a batch of device memory on a stream. Returns how many tags will be received. They travel whatever
   /// the transport, unless they are in the headers, since they also tell of a rank that has halted.
@@ -177,8 +207,9 @@ class checked_transport {
                                .arrived_late = arrived_late},
                       .awaited = awaited,
                       .cause = open_file_problem()};
-    const error verdict = guarded([&] { return roll_call(*transport_, nodes_, mine, heard).verdict(); });
-    poison(cause_of(verdict), verdict.suspects());
+    const roll_call held = guarded([&] { return roll_call(*transport_, nodes_, mine, heard); });
+    const error verdict = held.verdict();
+    poison(cause_of(verdict), verdict.suspects(), held.suspects_were_silent());
     throw error(verdict);
   }
 
@@ -189,13 +220,13 @@ class checked_transport {
     join();
     if (poisoned()) return;
     try {
-      notice mine{.from = {.rank = rank_, .why = stop_reason::failure, .during = current_},
-                  .awaited = suspects,
-                  .cause = cause};
-      transport_->notify(mine.encode());
+      roll_call::report(*transport_,
+                        {.from = {.rank = rank_, .why = stop_reason::failure, .during = current_},
+                         .awaited = suspects,
+                         .cause = cause});
     } catch (...) {  // NOLINT(bugprone-empty-catch): the peers still have their deadline
     }
-    poison(cause, suspects);
+    poison(cause, suspects, false);
   }
 
   /// Runs part of a collective call. If it throws, the ranks are out of step for good.
@@ -244,21 +275,19 @@ class checked_transport {
                                          in_foreground.longest_sleep};
 
   batch prepared() const {
-    return {wire_.sends, wire_.receives, current_.tag(), wire_.open_sizes,
-            wire_.open_sizes ? features_.network_message_bytes : 0};
+    return {wire_.sends,
+            wire_.receives,
+            current_.tag(),
+            wire_.open_sizes,
+            wire_.open_sizes ? features_.network_message_bytes : 0,
+            in_callers_memory_};
   }
 
-  void poison(const std::string& cause, const std::vector<int>& suspects) noexcept {
+  void poison(const std::string& cause, const std::vector<int>& suspects, bool were_silent) noexcept {
     if (poisoned()) return;
-    order_->fail(cause, suspects);
+    order_->fail(cause, suspects, were_silent);
     // An enqueued batch ends with its stream, so only one that was started can land later.
-    if (!abandon_transport() && batch_in_flight_) {
-      for (const auto& [peer, data, bytes] : wire_.sends)
-        in_flight_->unfinished.emplace_back(static_cast<const std::byte*>(data), bytes);
-      for (const auto& [peer, data, bytes] : wire_.receives)
-        in_flight_->unfinished.emplace_back(static_cast<const std::byte*>(data), bytes);
-      in_flight_->late_messages = true;
-    }
+    if (!abandon_transport() && batch_in_flight_) note_late_messages();
     if (after_failure_) after_failure_();
     in_flight_->poisoned = true;
   }
@@ -269,6 +298,23 @@ class checked_transport {
     } catch (...) {
       return false;
     }
+  }
+
+  void note_late_messages() noexcept {
+    try {
+      in_flight_->late_memory = transport_->late_memory();
+    } catch (...) {  // NOLINT(bugprone-empty-catch): the whole batch is kept instead
+    }
+    in_flight_->late_messages_end = in_flight_->late_memory != nullptr;
+    if (!in_flight_->late_messages_end) {
+      byte_spans all;
+      for (const auto& [peer, data, bytes] : wire_.sends)
+        all.emplace_back(static_cast<const std::byte*>(data), bytes);
+      for (const auto& [peer, data, bytes] : wire_.receives)
+        all.emplace_back(static_cast<const std::byte*>(data), bytes);
+      in_flight_->late_memory = [all] { return all; };
+    }
+    in_flight_->late_messages = true;
   }
 
   int tag_sender(const std::uint64_t* word) const {
@@ -331,8 +377,10 @@ class checked_transport {
   backoff pace_ = in_foreground;
   topology nodes_;
   call current_;
+  std::uint64_t refused_ = 0;
   bool background_ = false;
   bool batch_in_flight_ = false;
+  bool in_callers_memory_ = false;
   std::function<void()> after_failure_;
   std::shared_ptr<in_flight_work> in_flight_ = std::make_shared<in_flight_work>();
   guarded_memory heap_{std::pmr::new_delete_resource(), in_flight_, false};

@@ -1,4 +1,4 @@
-// What a rank tells all the others when it gives up.
+// What a rank tells the others when it gives up.
 #pragma once
 
 #include <cstddef>
@@ -11,22 +11,26 @@
 
 namespace hmoe::detail {
 
-/// Why a rank stopped waiting.
-enum class stop_reason : std::uint8_t { deadline, mismatch, failure, heard_another };
+/// Why a rank stopped waiting. A `verdict` is instead what a roll call has found.
+enum class stop_reason : std::uint8_t { deadline, mismatch, failure, heard_another, verdict };
 
 struct notice {
   struct fixed_part {
-    int rank = 0;
+    int rank = 0;  // of a verdict, the one whose deadline passed
     stop_reason why = stop_reason::deadline;
     call during{};
     double timeout = 0;
     bool arrived_late = false;  // it had hardly waited when it heard another
+    bool wants_answers = false;
+    errc code = errc::timeout;          // of a verdict
+    bool suspects_were_silent = false;  // of a verdict
     std::size_t awaited_count = 0;
   };
 
   fixed_part from;
-  std::vector<int> awaited;  // after a failure, the peers that the transport blamed
-  std::string cause;  // of a failure; otherwise what the rank found wrong with its process, if anything
+  std::vector<int> awaited;  // after a failure, the peers that the transport blamed; a verdict's suspects
+  std::string
+      cause;  // of a failure or a verdict; otherwise what the rank found wrong with its process, if anything
 
   std::string encode() {
     from.awaited_count = awaited.size();

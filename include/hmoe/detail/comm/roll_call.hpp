@@ -1,22 +1,20 @@
-// After a failed wait, finds out who is to blame.
+// After a failed wait, finds out which ranks are still there.
 //
-// A rank that gives up tells every other rank which call it was in and whom it was waiting for. Any rank that
-// hears this while waiting does the same. Healthy relays therefore answer, and those that are awaited but
-// silent are the cause.
+// A rank that gives up says which call it was in and whom it was waiting for. Any rank that hears this while
+// waiting does the same. In a small job all tell all, and each draws its own conclusion. In a large one a few
+// collectors ask all, and then send them the verdict, so that the notices grow only with the ranks.
 #pragma once
 
 #include <algorithm>
-#include <cstdint>
+#include <array>
 #include <map>
 #include <optional>
-#include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include <hmoe/detail/comm/any_transport.hpp>
-#include <hmoe/detail/comm/notice.hpp>
-#include <hmoe/detail/comm/rank_text.hpp>
+#include <hmoe/detail/comm/verdict.hpp>
 #include <hmoe/detail/core/deadline.hpp>
 
 namespace hmoe::detail {
@@ -30,153 +28,129 @@ class roll_call {
   /// did.
   roll_call(any_transport& peers, const topology& nodes, notice mine,
             const std::optional<std::string>& first_heard)
-      : nodes_(nodes), size_(peers.size()), self_(mine.from.rank), held_(peers.notify(mine.encode())) {
+      : peers_(peers), nodes_(nodes), self_(mine.from.rank), during_(mine.from.during.what) {
     answers_[self_] = std::move(mine);
     if (first_heard) hear(*first_heard);
-    if (!held_) return;
-    poll_for(longest_wait, [&] {
-      while (const auto bytes = peers.poll_notice()) hear(*bytes);
-      return std::ssize(answers_) == peers.size() || first_with(stop_reason::failure) != nullptr;
-    });
+    if (!is_large(peers)) {
+      collect();
+    } else if (is_collector(peers, self_)) {
+      collect_for_all();
+    } else if (!is_settled() && !await_collectors()) {
+      // The collectors are lost or busy, or else the transport cannot address them and all tell all.
+      if (reached_collectors_)
+        collect_for_all();
+      else
+        collect();
+    }
+    if (!verdict_) verdict_ = conclude();
+  }
+
+  /// Tells of this rank's own failure, and does not wait.
+  static void report(any_transport& peers, notice failure) {
+    // Many ranks may be blaming the same peer.
+    const bool through_collectors =
+        is_large(peers) && !failure.awaited.empty() && !is_collector(peers, failure.from.rank);
+    if (!through_collectors || !tell_collectors(peers, failure.encode())) peers.notify(failure.encode());
   }
 
   error verdict() const {
-    if (const notice* failed = first_with(stop_reason::failure)) {
-      return {errc::backend,
-              text(name(failed->from.rank), " failed in ", name_of(failed->from.during.what), ": ",
-                   failed->cause),
-              0, failed->awaited.empty() ? std::vector{failed->from.rank} : failed->awaited};
-    }
-    if (calls_differ()) return {errc::out_of_order, disagreement(), 0, suspects()};
-    return {errc::timeout, silence() + trouble(), 0, suspects()};
+    const bool another_expired = verdict_->from.code == errc::timeout && verdict_->from.rank != self_;
+    const std::string own_part =
+        another_expired ? text(name_ranks({self_}, nodes_), " stopped in ", name_of(during_), " because ")
+                        : "";
+    return {verdict_->from.code, own_part + verdict_->cause, 0, verdict_->awaited};
   }
 
+  bool suspects_were_silent() const { return verdict_->from.suspects_were_silent; }
+
  private:
+  /// Up to here, all telling all is hardly more than the collectors' three rounds.
+  static constexpr int largest_small_job = 16;
+  /// Spread over the ranks, so that a lost node seldom has them all.
+  static constexpr int collector_count = 3;
+
+  static bool is_large(const any_transport& peers) { return peers.size() > largest_small_job; }
+
+  static std::array<int, collector_count> collectors(const any_transport& peers) {
+    std::array<int, collector_count> ranks{};
+    for (int i = 0; i < collector_count; ++i) ranks[i] = i * peers.size() / collector_count;
+    return ranks;
+  }
+  static bool is_collector(const any_transport& peers, int rank) {
+    return std::ranges::count(collectors(peers), rank) > 0;
+  }
+  /// False if the transport cannot address one rank.
+  static bool tell_collectors(any_transport& peers, const std::string& bytes) {
+    return std::ranges::all_of(collectors(peers), [&](int rank) { return peers.notify_one(rank, bytes); });
+  }
+
+  bool is_settled() const { return verdict_ || heard_failure_; }
+  bool announce(notice said) { return peers_.notify(said.encode()); }
+  notice conclude() const { return verdict_builder(answers_, nodes_, peers_.size(), self_, held_).build(); }
+
   void hear(const std::string& bytes) {
     notice heard = notice::decode(bytes);
+    if (heard.from.why == stop_reason::verdict) {
+      if (!verdict_) verdict_ = std::move(heard);
+      return;
+    }
     const int rank = heard.from.rank;
+    heard_failure_ = heard_failure_ || heard.from.why == stop_reason::failure;
+    if (heard.from.wants_answers) askers_.push_back(rank);
     answers_.try_emplace(rank, std::move(heard));
   }
 
-  std::string name(int rank) const { return name_ranks({rank}, nodes_); }
-  const notice& mine() const { return answers_.at(self_); }
-
-  /// This rank's notice if it gives that reason, or else the lowest rank's.
-  const notice* first_with(stop_reason why) const {
-    if (mine().from.why == why) return &mine();
-    for (const auto& [rank, answer] : answers_) {
-      if (answer.from.why == why) return &answer;
-    }
-    return nullptr;
+  void listen() {
+    while (const auto bytes = peers_.poll_notice()) hear(*bytes);
   }
 
-  template <class Test>
-  std::vector<int> awaited_ranks(const Test& passes) const {
-    std::set<int> found;
-    for (const auto& [rank, answer] : answers_) {
-      for (const int peer : answer.awaited) {
-        if (passes(peer)) found.insert(peer);
-      }
-    }
-    return {found.begin(), found.end()};
-  }
-
-  std::vector<int> silent_ranks() const {
-    return awaited_ranks([&](int peer) { return !answers_.contains(peer); });
-  }
-
-  /// Also those that nobody was waiting for yet, such as the ranks behind a lost node's leader.
-  std::vector<int> suspects() const {
-    if (!held_) return silent_ranks();
-    std::vector<int> absent;
-    for (int rank = 0; rank < size_; ++rank) {
-      if (!answers_.contains(rank)) absent.push_back(rank);
-    }
-    return absent;
-  }
-
-  std::vector<int> late_ranks() const {
-    return awaited_ranks(
-        [&](int peer) { return answers_.contains(peer) && answers_.at(peer).from.arrived_late; });
-  }
-
-  /// Where the work stalled, if every awaited rank answered: the first two that wait for each other.
-  std::string stalled_pair() const {
-    for (const auto& [rank, answer] : answers_) {
-      for (const int peer : answer.awaited) {
-        if (std::ranges::count(answers_.at(peer).awaited, rank) > 0)
-          return text(" between ", name(rank), " and ", name(peer));
-      }
-    }
-    return "";
-  }
-
-  bool calls_differ() const {
-    if (first_with(stop_reason::mismatch) != nullptr) return true;
-    // A rank may be ahead of another without fault, but one number of one object is one call.
-    std::map<std::uint64_t, std::uint64_t> tag_of_number;
-    std::set<std::uint64_t> objects;
-    for (const auto& [rank, answer] : answers_) objects.insert(answer.from.during.object);
-    if (objects.size() > 1) return silent_ranks().empty() && late_ranks().empty();
-    return std::ranges::any_of(answers_, [&](const auto& entry) {
-      const call& during = entry.second.from.during;
-      return tag_of_number.try_emplace(during.number, during.tag()).first->second != during.tag();
+  /// Asks every rank.
+  void collect() {
+    notice mine = answers_.at(self_);
+    mine.from.wants_answers = true;
+    held_ = announce(std::move(mine));
+    if (!held_) return;
+    poll_for(longest_wait, [&] {
+      listen();
+      return std::ssize(answers_) == peers_.size() || is_settled();
     });
   }
 
-  std::string disagreement() const {
-    std::map<int, std::string> calls;
-    std::map<std::string, call> first_alike;
-    for (const auto& [rank, answer] : answers_) {
-      const call& during = answer.from.during;
-      calls[rank] = text(describe(during), " (call ", during.number, ")");
-      const call& first = first_alike.try_emplace(calls[rank], during).first->second;
-      if (first.object != during.object)
-        calls[rank] += " of another object";
-      else if (first.form != during.form)
-        calls[rank] += " with other types or tables";
-    }
-    std::string said = "ranks disagree on which call comes next: " + name_differences(calls);
-    if (const auto silent = silent_ranks(); !silent.empty())
-      said += ", something else on " + name_ranks(silent);
-    return said + ". All ranks must make the same calls on the same objects, with the same types and sizes.";
+  void collect_for_all() {
+    collect();
+    if (!verdict_) announce(verdict_.emplace(conclude()));
   }
 
-  std::string silence() const {
-    const notice* expired = first_with(stop_reason::deadline);
-    const notice::fixed_part& waiter = (expired != nullptr ? *expired : mine()).from;
-    std::string said;
-    if (waiter.rank != self_)
-      said = text(name(self_), " stopped in ", name_of(mine().from.during.what), " because ");
-    said += text(name(waiter.rank), " waited ", waiter.timeout, " s");
-    const std::vector<int> silent = silent_ranks();
-    const std::vector<int> blamed = silent.empty() ? late_ranks() : silent;
-    if (!blamed.empty()) said += " for " + name_ranks(blamed, nodes_);
-    said += text(" in ", name_of(waiter.during.what), "; ");
-    if (!held_)
-      return said + "this transport cannot hold a roll call, so they may only be waiting for others.";
-    std::vector<int> answered;
-    answered.reserve(answers_.size());
-    for (const auto& [rank, answer] : answers_) answered.push_back(rank);
-    said += name_ranks(answered) + " answered.";
-    if (!silent.empty()) return said + " See why the silent ranks died, stopped or never made this call.";
-    if (!blamed.empty()) return said + " The awaited ranks came late: see why, or raise the timeout.";
-    return text(said, " No awaited rank is silent, so the work itself stalled", stalled_pair(),
-                ": check the network with hmoe-doctor, or raise the timeout.");
+  /// Answers whoever asks, until the verdict comes. False if this rank must ask for itself.
+  bool await_collectors() {
+    const std::string mine = answers_.at(self_).encode();
+    reached_collectors_ = tell_collectors(peers_, mine);
+    if (!reached_collectors_) return false;
+    bool asked = false;
+    const auto answered_and_settled = [&] {
+      listen();
+      for (const int rank : std::exchange(askers_, {})) {
+        asked = true;
+        if (!is_collector(peers_, rank)) peers_.notify_one(rank, mine);
+      }
+      return is_settled();
+    };
+    if (!poll_for(longest_wait / 2, [&] { return answered_and_settled() || asked; })) return false;
+    // With no verdict even then, whoever asked is lost too, and this rank names those that it awaited.
+    poll_for(longest_wait * 3 / 2, answered_and_settled);
+    return true;
   }
 
-  std::string trouble() const {
-    for (const auto& [rank, answer] : answers_) {
-      if (!answer.cause.empty()) return text(" Note that ", name(rank), " ", answer.cause);
-    }
-    return "";
-  }
-
+  any_transport& peers_;
   const topology& nodes_;
-  int size_;
   int self_;
-  bool held_;
+  operation during_;
+  bool held_ = false;
+  bool reached_collectors_ = false;
+  bool heard_failure_ = false;
   std::map<int, notice> answers_;
+  std::vector<int> askers_;
+  std::optional<notice> verdict_;
 };
 
 }  // namespace hmoe::detail

@@ -51,9 +51,10 @@ class memory_block {
   }
   std::int64_t bytes() const { return bytes_; }
 
-  /// Puts the memory on the deferred list for good, because a late message may still land there.
-  void abandon() {
-    if (data_ != nullptr) deferred_releases::add({.held = std::make_shared<memory_block>(std::move(*this))});
+  /// Puts the memory on the deferred list, because a late message may still land there.
+  void abandon(deferred_release later) {
+    later.held = std::make_shared<memory_block>(std::move(*this));
+    deferred_releases::add(std::move(later));
   }
 
  private:
@@ -101,11 +102,11 @@ class scratch_stack {
   /// The `can_free` of memory that only the host uses.
   static bool always() { return true; }
 
-  /// Abandons each block for which `reachable(block)` holds.
-  template <class Reachable>
-  void abandon_if(const Reachable& reachable) {
+  /// Abandons each block for which `deferral_for(block)` gives an entry of the deferred list.
+  template <class Deferral>
+  void abandon_if(const Deferral& deferral_for) {
     for (memory_block& block : blocks_) {
-      if (reachable(block)) block.abandon();
+      if (auto later = deferral_for(block)) block.abandon(*std::move(later));
     }
   }
 

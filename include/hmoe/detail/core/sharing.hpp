@@ -14,6 +14,7 @@ struct block_terms {
   bool named = false;
   std::int64_t node_bytes = 0;  // of all the node's blocks together
   int node_ranks = 1;
+  bool outlives_peers = false;  // the job is meant to go on after a neighbour has died
 };
 
 /// Thrown where a block could be shared only if it were `named`.

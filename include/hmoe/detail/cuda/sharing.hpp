@@ -20,10 +20,16 @@ struct cuda_sharing {
   /// Behind an IOMMU or ACS, CUDA can report peer access while the writes are lost.
   static constexpr bool needs_probe = true;
 
+  static constexpr int bus_id_bytes = 32;
+  /// CUDA may cut a smaller allocation from a larger block, all of which an importer could then reach.
+  static constexpr std::int64_t export_granularity = std::int64_t{2} << 20;
+
   struct handle {
     cudaIpcMemHandle_t memory;
     segment_name importers;
     int device;
+    /// "domain:bus:device.function", since each process may number the GPUs in its own way.
+    char bus_id[bus_id_bytes];
   };
 
   /// Ranks that destroy together are within this of each other.
@@ -33,10 +39,19 @@ struct cuda_sharing {
    public:
     // IPC exports whole cudaMalloc blocks, so this cannot come from the user's resource.
     block(cuda_backend& backend, const block_terms& terms)
-        : name_{.memory = {}, .importers = {}, .device = backend.device()} {
+        : name_{.memory = {}, .importers = {}, .device = backend.device(), .bus_id = {}} {
+      if (terms.for_other_processes && terms.outlives_peers) {
+        fail(errc::backend,
+             "under run_with_recovery, GPUs of different processes use messages: CUDA leaves it undefined "
+             "what "
+             "a write does to the memory of a process that has died.");
+      }
       deferred_releases::sweep(current_device());
-      memory_ = std::make_shared<memory_block>(device_memory(), terms.bytes, "a window");
+      memory_ = std::make_shared<memory_block>(
+          device_memory(),
+          terms.for_other_processes ? round_up(terms.bytes, export_granularity) : terms.bytes, "a window");
       if (!terms.for_other_processes) return;
+      check_cuda(cudaDeviceGetPCIBusId(name_.bus_id, bus_id_bytes, name_.device), "to query the GPU");
       check_cuda(cudaIpcGetMemHandle(&name_.memory, memory_->data()),
                  "to export memory to the node's other ranks");
       importers_ = std::make_shared<importer_list>(terms);
@@ -67,7 +82,11 @@ struct cuda_sharing {
 
   class mapping {
    public:
-    mapping(cuda_backend& /*backend*/, const handle& name) : importers_(name.importers) {
+    mapping(cuda_backend& backend, const handle& name) : importers_(name.importers) {
+      int peer = 0;
+      check_cuda(cudaDeviceGetByPCIBusId(&peer, name.bus_id),
+                 "to find a neighbour's GPU, which must be visible to this process too");
+      if (peer != backend.device()) check_link(backend.device(), peer);
       check_cuda(cudaIpcOpenMemHandle(&data_, name.memory, cudaIpcMemLazyEnablePeerAccess),
                  "to map a peer's memory, which needs peer access between the GPUs");
     }
@@ -92,15 +111,26 @@ struct cuda_sharing {
 
   static void reach(cuda_backend& backend, const handle& name) {
     if (name.device == backend.device()) return;
-    int reachable = 0;
-    check_cuda(cudaDeviceCanAccessPeer(&reachable, backend.device(), name.device), "to query peer access");
-    if (reachable == 0)
-      fail(errc::backend, "GPU ", backend.device(), " has no peer access to GPU ", name.device, ".");
+    check_link(backend.device(), name.device);
     const cudaError_t status = cudaDeviceEnablePeerAccess(name.device, 0);
     if (status == cudaErrorPeerAccessAlreadyEnabled)
       cudaGetLastError();
     else
       check_cuda(status, "to enable peer access");
+  }
+
+ private:
+  /// Ranks signal through flags in each other's memory, which CUDA orders only on links with native atomics.
+  static void check_link(int device, int peer) {
+    int reachable = 0;
+    check_cuda(cudaDeviceCanAccessPeer(&reachable, device, peer), "to query peer access");
+    if (reachable == 0) fail(errc::backend, "GPU ", device, " has no peer access to GPU ", peer, ".");
+    int atomic = 0;
+    check_cuda(cudaDeviceGetP2PAttribute(&atomic, cudaDevP2PAttrNativeAtomicSupported, device, peer),
+               "to query peer access");
+    if (atomic == 0)
+      fail(errc::backend, "the link from GPU ", device, " to GPU ", peer,
+           " has no native atomics, as NVLink has.");
   }
 };
 

@@ -9,6 +9,7 @@
 #include <tuple>
 #include <vector>
 
+#include <hmoe/detail/comm/callers_memory.hpp>
 #include <hmoe/detail/comm/rank_context.hpp>
 #include <hmoe/detail/core/rows.hpp>
 #include <hmoe/detail/core/steps.hpp>
@@ -37,21 +38,24 @@ struct slot_rows {
 template <class Backend>
 class expert_mover {
  public:
-  explicit expert_mover(rank_context<Backend>& ranks) : context_(ranks) {}
+  explicit expert_mover(rank_context<Backend>& ranks)
+      : context_(ranks), views_(ranks.peers(), Backend::host_can_read) {}
 
   void move(Backend& on, const slot_rows& from, const slot_rows& to) {
     list_holders(from, sources_);
     list_holders(to, targets_);
-    spread(on, to.where.experts(), to.rows.columns);
+    views_.between_agreements([&] { spread(on, to.where.experts(), to.rows.columns); });
   }
 
   void sum(Backend& on, const slot_rows& from, const slot_rows& to, element_type type) {
     list_holders(from, sources_);
     list_holders(to, targets_);
     scratch_frame frame(context_.scratch());
-    reduce(on, frame, to.where.experts(), to.rows.columns, type, true);
-    reduce(on, frame, to.where.experts(), to.rows.columns, type, false);
-    spread(on, to.where.experts(), to.rows.columns);
+    views_.between_agreements([&] {
+      reduce(on, frame, to.where.experts(), to.rows.columns, type, true);
+      reduce(on, frame, to.where.experts(), to.rows.columns, type, false);
+      spread(on, to.where.experts(), to.rows.columns);
+    });
   }
 
  private:
@@ -211,6 +215,7 @@ class expert_mover {
   }
 
   rank_context<Backend>& context_;
+  callers_memory views_;
   std::vector<holder> sources_;
   std::vector<holder> targets_;
   std::vector<holder> reduced_;

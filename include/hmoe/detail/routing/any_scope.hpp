@@ -100,6 +100,18 @@ auto& backend_in(Scope& scope) {
   }
 }
 
+/// Runs a call that is collective if the scope is. If it throws, a communicator is told that this rank has
+/// left it.
+template <class Scope, class Call>
+void counting_refusal([[maybe_unused]] Scope& scope, const Call& call) {
+  try {
+    call();
+  } catch (...) {
+    if constexpr (requires { count_refusal(scope); }) count_refusal(scope);
+    throw;
+  }
+}
+
 template <class Scope>
 auto erase_scope(Scope& scope) {
   if constexpr (communicates<Scope>) {

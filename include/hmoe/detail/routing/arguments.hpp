@@ -9,8 +9,8 @@
 #include <hmoe/detail/values/any_view.hpp>
 #include <hmoe/detail/values/ieee_math.hpp>
 #include <hmoe/detail/values/require.hpp>
-#include <hmoe/routing/custom_gate.hpp>
 #include <hmoe/routing/losses.hpp>
+#include <hmoe/routing/options.hpp>
 
 namespace hmoe::detail {
 
@@ -39,20 +39,24 @@ any_ids erase_ids(const basic_routing<Id>& choices) {
 template <class Gate>
 inline constexpr bool reads_logits = !std::is_same_v<Gate, gates::hash> && !std::is_same_v<Gate, gates::zero>;
 
-/// Whether a gate or a loss may draw random numbers in training. A user's gate may.
+template <class Gate>
+inline constexpr bool is_collective_gate =
+    std::is_same_v<Gate, gates::balanced> || std::is_same_v<Gate, gates::expert_choice> ||
+    std::is_same_v<Gate, gates::swipe>;
+
+/// Whether a gate or a loss may draw random numbers in training.
 template <class Rule>
 bool may_draw([[maybe_unused]] const Rule& rule) {
   if constexpr (std::is_same_v<Rule, gates::switch_top_1>)
     return rule.jitter != 0;
   else
-    return custom_gate<Rule> || std::is_same_v<Rule, gates::dense_to_sparse> ||
-           std::is_same_v<Rule, gates::gshard> || std::is_same_v<Rule, gates::noisy_top_k> ||
-           std::is_same_v<Rule, gates::sparsemixer> || std::is_same_v<Rule, losses::importance_and_load>;
+    return std::is_same_v<Rule, gates::dense_to_sparse> || std::is_same_v<Rule, gates::gshard> ||
+           std::is_same_v<Rule, gates::noisy_top_k> || std::is_same_v<Rule, gates::sparsemixer> ||
+           std::is_same_v<Rule, losses::importance_and_load>;
 }
 
-template <class Rule>
-void check_first_token(int ranks, const Rule& rule, const route_options& options) {
-  require(ranks == 1 || !options.training || options.first_token != route_options::unset || !may_draw(rule),
+inline void check_first_token(int ranks, bool draws, const route_options& options) {
+  require(ranks == 1 || !options.training || options.first_token != route_options::unset || !draws,
           "first_token is not set, so every rank would draw the same random numbers; set it to the number of "
           "tokens on the ranks before this one.");
 }

@@ -76,6 +76,7 @@ class batch_rules {
       });
     }
     check("a notice reaches every other rank once, intact", [&] { return pass_notices(); });
+    check("notify_one reaches that rank alone", [&] { return pass_one_notice(); });
   }
 
   /// Leaves a batch unfinished, and abandons the transport.
@@ -93,6 +94,8 @@ class batch_rules {
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a refusal keeps both rules
     }
     const bool promised = abandon();
+    if (world_.features().withdraws_batches && !promised && !world_.can_enqueue())
+      break_rule("with withdraws_batches, abandon returns true", "it returned false.");
     if (sender()) return;
     if (tags && done)
       break_rule("with matches_tags, only equal tags match", "a message of another tag arrived.");
@@ -205,10 +208,12 @@ class batch_rules {
   std::string describe_itself() {
     const transport_features mine = world_.features();
     bool same = true;
-    for (const bool feature :
-         {mine.matches_tags, mine.device_memory, mine.short_receives, world_.can_enqueue()})
+    for (const bool feature : {mine.matches_tags, mine.device_memory, mine.short_receives,
+                               mine.withdraws_batches, world_.can_enqueue()})
       same = all_share(feature ? 1 : 0) && same;
-    if (!same) return "matches_tags, device_memory, short_receives or enqueue differs from a peer's.";
+    if (!same)
+      return "matches_tags, device_memory, short_receives, withdraws_batches or enqueue differs from a "
+             "peer's.";
     if (mine.network_message_bytes < 0) return "network_message_bytes is negative.";
     const std::string name = world_.node_name();
     return name == world_.node_name() ? "" : "node_name changed.";
@@ -257,6 +262,15 @@ class batch_rules {
     if (!all_share(sent ? 1 : 0)) return "notify succeeded on some ranks only.";
     listen();
     return wrong;
+  }
+
+  std::string pass_one_notice() {
+    const bool sent = world_.notify_one(next(), text("for ", next()));
+    std::optional<std::string> heard;
+    if (sent) poll_for(timeout_, [&] { return (heard = world_.poll_notice()).has_value(); });
+    if (!all_share(sent ? 1 : 0)) return "notify_one succeeded on some ranks only.";
+    if (sent && heard != text("for ", rank_)) return "its notice never came, or another rank's did.";
+    return world_.poll_notice() ? "a second notice came." : "";
   }
 
   any_transport& world_;

@@ -12,7 +12,12 @@ namespace hmoe::detail {
 
 /// A base class, so that it is made before the NCCL communicator and destroyed after it.
 struct mpi_bootstrap {
-  mpi_bootstrap(MPI_Comm comm, time_span timeout) : mpi(comm, timeout) {
+  mpi_bootstrap(MPI_Comm comm, time_span timeout) : mpi(comm, timeout) { share_id(timeout); }
+  mpi_bootstrap(const mpi_endpoint& job, const member_list& members, time_span timeout) : mpi(job, members) {
+    share_id(timeout);
+  }
+
+  void share_id(time_span timeout) {
     checked_transport peers(erase(mpi), timeout);
     succeed_together(peers, [&] {
       check_cuda(cudaFree(nullptr), "to start on this rank's GPU");

@@ -1,9 +1,9 @@
 // Calls MPI safely: from one thread at a time, with errors as exceptions, and with a deadline on every wait.
 #pragma once
 
-#include <list>
-#include <memory>
+#include <cstddef>
 #include <mutex>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -19,9 +19,7 @@
 #include <mpi-ext.h>
 #endif
 
-#include <hmoe/detail/comm/open_files.hpp>
 #include <hmoe/detail/core/deadline.hpp>
-#include <hmoe/detail/core/deferred_release.hpp>
 #include <hmoe/detail/core/process.hpp>
 #include <hmoe/detail/values/require.hpp>
 
@@ -30,6 +28,8 @@ namespace hmoe::detail {
 struct mpi_request {
   MPI_Request handle = MPI_REQUEST_NULL;
   int peer = 0;
+  bool receives = false;
+  std::span<const std::byte> memory{};
 };
 
 inline bool mpi_running() {
@@ -85,54 +85,6 @@ bool poll_mpi_for(std::unique_lock<std::mutex>& lock, time_span limit, const Don
   });
   lock.lock();
   return in_time;
-}
-
-/// Collective, and blocks for at most `timeout`. `rank` is for the error.
-inline MPI_Comm duplicate_communicator(std::unique_lock<std::mutex>& lock, MPI_Comm comm, int rank,
-                                       time_span timeout) {
-  // Duplicating takes several rounds, and MPI may attend to its sockets only every few polls.
-  constexpr int polls_between_sleeps = 8;
-  const auto copy = std::make_shared<MPI_Comm>(MPI_COMM_NULL);
-  mpi_request pending{.peer = -1};
-  check_mpi(MPI_Comm_idup(comm, copy.get(), &pending.handle), "MPI_Comm_idup");
-  const auto made = [&] {
-    for (int poll = 0; poll < polls_between_sleeps; ++poll) {
-      if (request_done(pending)) return true;
-    }
-    return false;
-  };
-  if (!poll_mpi_for(lock, timeout, made)) {
-    deferred_releases::add({.held = copy});  // MPI may yet write it
-    const std::string trouble = open_file_problem();
-    fail(errc::timeout, "rank ", rank, " waited ", timeout.count(),
-         " s for the other ranks to construct an mpi_transport. "
-         "Every rank of the communicator must; if all do, check the network and ulimit -n.",
-         trouble.empty() ? "" : " This rank " + trouble);
-  }
-  return *copy;
-}
-
-/// A freed communicator's context is reused, and a late message then matches on the new one, or crashes
-/// Open MPI. So it is freed only once every rank has let go of it unharmed: now, or along with a later one.
-inline void free_when_unused(MPI_Comm comm) noexcept {
-  // Ranks that destroy together are within this of each other.
-  constexpr time_span longest_wait{0.1};
-  struct unfreed_communicator {
-    MPI_Comm comm;
-    MPI_Request barrier;
-  };
-  const auto release = [](unfreed_communicator& old) {
-    int passed = 0;
-    MPI_Test(&old.barrier, &passed, MPI_STATUS_IGNORE);
-    return passed != 0 && MPI_Comm_free(&old.comm) == MPI_SUCCESS;
-  };
-  unfreed_communicator mine{comm, MPI_REQUEST_NULL};
-  auto lock = lock_mpi();
-  if (MPI_Ibarrier(comm, &mine.barrier) != MPI_SUCCESS) return;
-  const bool released = poll_mpi_for(lock, longest_wait, [&] { return release(mine); });
-  auto& waiting = process_wide<std::list<unfreed_communicator>>();
-  waiting.remove_if(release);
-  if (!released) waiting.push_back(mine);
 }
 
 }  // namespace hmoe::detail

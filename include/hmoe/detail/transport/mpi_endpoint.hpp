@@ -4,41 +4,28 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include <hmoe/core/transport.hpp>
-#include <hmoe/detail/core/deadline.hpp>
-#include <hmoe/detail/core/deferred_release.hpp>
-#include <hmoe/detail/core/process.hpp>
-#include <hmoe/detail/transport/mpi_calls.hpp>
-#include <hmoe/detail/transport/mpi_open_receives.hpp>
+#include <hmoe/detail/transport/mpi_duplicate.hpp>
+#include <hmoe/detail/transport/mpi_open_sizes.hpp>
+#include <hmoe/detail/values/members.hpp>
 
 namespace hmoe::detail {
 
 /// `mpi_transport` has the contracts.
 class mpi_endpoint {
  public:
-  mpi_endpoint(MPI_Comm comm, time_span timeout, std::optional<bool> cuda_aware = {}) {
-    check_timeout(timeout);
-    require(mpi_running(), "MPI is not running; call MPI_Init first, and MPI_Finalize last.");
-    require(comm != MPI_COMM_NULL, "the MPI communicator is MPI_COMM_NULL.");
-    auto lock = lock_mpi();
-    int two_groups = 0;
-    check_mpi(MPI_Comm_test_inter(comm, &two_groups), "MPI_Comm_test_inter");
-    require(two_groups == 0, "the MPI communicator joins two groups; call MPI_Intercomm_merge first.");
-    check_mpi(MPI_Comm_rank(comm, &rank_), "MPI_Comm_rank");
-    check_mpi(MPI_Comm_size(comm, &size_), "MPI_Comm_size");
-    comm_ = duplicate_communicator(lock, comm, rank_, timeout);
-    check_mpi(MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
-    int* largest_tag = nullptr;
-    int found = 0;
-    check_mpi(MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, static_cast<void*>(&largest_tag), &found),
-              "MPI_Comm_get_attr");
-    if (found != 0) notice_tag_ = *largest_tag;
+  mpi_endpoint(MPI_Comm comm, time_span timeout, std::optional<bool> cuda_aware = {})
+      : channel_(duplicate_communicator(comm, timeout)), notices_(notices_of_all(channel_)) {
+    const auto lock = lock_mpi();
     int level = MPI_THREAD_SINGLE;
     check_mpi(MPI_Query_thread(&level), "MPI_Query_thread");
     features_ = {.matches_tags = true,
@@ -46,15 +33,39 @@ class mpi_endpoint {
                  .any_thread = level >= MPI_THREAD_SERIALIZED,
                  .network_message_bytes = eager_bytes,
                  .short_receives = true};
+    channel_->add_user(nullptr);
   }
+
+  /// It shares the job's communicator. MPI's ways to make a smaller one have no deadline, and hang if another
+  /// rank is lost meanwhile.
+  mpi_endpoint(const mpi_endpoint& job, const member_list& members)
+      : channel_(job.channel_),
+        members_(members),
+        notices_(channel_, members.ranks, rank_among(members, job.rank(), job.size()), members.key),
+        features_(job.features_) {
+    require(!job.members_,
+            "members are chosen from the transport of the whole job, not from other members'.");
+    const auto lock = lock_mpi();
+    channel_->add_user(&members);
+    untidy_channels::add(channel_);
+  }
+
   mpi_endpoint(const mpi_endpoint&) = delete;
   mpi_endpoint& operator=(const mpi_endpoint&) = delete;
   ~mpi_endpoint() {
-    if (!process_.inherited() && mpi_running() && !abandoned_ && idle()) free_when_unused(comm_);
+    if (process_.inherited() || !mpi_running()) return;
+    auto lock = lock_mpi();
+    if (!abandoned_) give_up_requests();
+    channel_->remove_user(members());
+    if (channel_->in_use()) return;
+    const auto closed = [&] { return !untidy_channels::tidy(*channel_); };
+    if (!poll_mpi_for(lock, abandoned_ ? time_span::zero() : closing_wait, closed))
+      untidy_channels::add(channel_);
+    untidy_channels::tidy_if_due(lock);
   }
 
-  int rank() const { return rank_; }
-  int size() const { return size_; }
+  int rank() const { return notices_.rank(); }
+  int size() const { return notices_.size(); }
 
   transport_features features() const { return features_; }
 
@@ -62,147 +73,96 @@ class mpi_endpoint {
     if (abandoned_)
       fail(errc::poisoned, "the transport was abandoned after an earlier failure; make a new one.");
     require(mpi_running(), "MPI was finalised before this call.");
-    const auto lock = lock_mpi();
-    // A message of another call then never matches, and so cannot overrun a buffer.
-    const int tag = static_cast<int>(messages.tag % notice_tag_);
-    if (messages.open_sizes) return start_open(messages, tag);
-    for (const incoming_message& message : messages.receives) {
-      in_pieces(message, [&](std::int64_t start, int bytes, MPI_Request* request) {
-        check_mpi(MPI_Irecv(static_cast<char*>(message.data) + start, bytes, MPI_BYTE, message.peer, tag,
-                            comm_, request),
-                  "MPI_Irecv", message.peer);
-      });
+    auto lock = lock_mpi();
+    untidy_channels::tidy_if_due(lock);
+    mpi_route route{channel_->comm(), notices_.ranks(), channel_->tags().of(messages, members())};
+    if (messages.open_sizes) {
+      if (messages.piece_bytes > 0) route.piece_bytes = std::min(messages.piece_bytes, route.piece_bytes);
+      return open_sizes_.start(messages, route, requests_);
     }
-    receives_ = requests_.size();
-    for (const outgoing_message& message : messages.sends) {
-      in_pieces(message, [&](std::int64_t start, int bytes, MPI_Request* request) {
-        check_mpi(MPI_Isend(static_cast<const char*>(message.data) + start, bytes, MPI_BYTE, message.peer,
-                            tag, comm_, request),
-                  "MPI_Isend", message.peer);
-      });
-    }
+    for (const auto& [peer, data, bytes] : messages.receives)
+      requests_.post_in_pieces(route, peer, true, memory_at(data, bytes));
+    for (const auto& [peer, data, bytes] : messages.sends)
+      requests_.post_in_pieces(route, peer, false, memory_at(data, bytes));
   }
 
   bool test() {
     const auto lock = lock_mpi();
-    if (!open_receives_.test()) return false;
-    // Testing one request advances them all, and keeps a poll cheap however long the batch is.
-    while (finished_ < requests_.size()) {
-      if (!request_done(requests_[finished_])) return false;
-      ++finished_;
-    }
-    requests_.clear();
-    finished_ = 0;
-    return true;
+    return open_sizes_.test(requests_) && requests_.test();
   }
 
   void waiting_for(std::vector<int>& peers) {
     const auto lock = lock_mpi();
-    open_receives_.waiting_for(peers);
-    // A peer's pieces finish in order, so its last one tells.
-    for (std::size_t i = finished_; i < requests_.size(); ++i) {
-      const bool last =
-          i + 1 == requests_.size() || i + 1 == receives_ || requests_[i + 1].peer != requests_[i].peer;
-      if (last && !request_done(requests_[i])) peers.push_back(requests_[i].peer);
-    }
+    open_sizes_.waiting_for(peers);
+    requests_.waiting_for(peers);
   }
 
   bool abandon() {
     const auto lock = lock_mpi();
     abandoned_ = true;
-    const bool nothing_in_flight = idle();
-    open_receives_.abandon();
-    for (std::size_t i = finished_; i < requests_.size() && mpi_running(); ++i) {
-      if (requests_[i].handle == MPI_REQUEST_NULL) continue;
-      if (i < receives_) MPI_Cancel(&requests_[i].handle);
-      MPI_Request_free(&requests_[i].handle);
-    }
-    requests_.clear();
-    finished_ = 0;
-    return nothing_in_flight;
+    channel_->mark_failed();
+    give_up_requests();
+    return late_.empty();
   }
 
-  bool notify(std::string_view notice) {
-    if (!mpi_running()) return false;
-    const auto lock = lock_mpi();
-    const auto kept = std::make_shared<std::string>(notice);
-    deferred_releases::add({.held = kept});  // a send to a dead rank never ends
-    for (int peer = 0; peer < size_; ++peer) {
-      MPI_Request request = MPI_REQUEST_NULL;
-      if (peer != rank_ && MPI_Isend(kept->data(), static_cast<int>(kept->size()), MPI_BYTE, peer,
-                                     notice_tag_, comm_, &request) == MPI_SUCCESS) {
-        MPI_Request_free(&request);
+  std::function<byte_spans()> late_memory() const {
+    return [late = late_] {
+      byte_spans touched;
+      for (const late_message& message : late) {
+        if (!message.request.expired()) touched.push_back(message.memory);
       }
-    }
-    return true;
+      return touched;
+    };
   }
 
-  std::optional<std::string> poll_notice() {
-    const auto lock = lock_mpi();
-    int arrived = 0;
-    MPI_Status status;
-    if (mpi_running())
-      check_mpi(MPI_Iprobe(MPI_ANY_SOURCE, notice_tag_, comm_, &arrived, &status), "MPI_Iprobe");
-    if (arrived == 0) return std::nullopt;
-    int bytes = 0;
-    MPI_Get_count(&status, MPI_BYTE, &bytes);
-    const auto notice = std::make_shared<std::string>(bytes, '\0');
-    mpi_request pending{.peer = status.MPI_SOURCE};
-    check_mpi(MPI_Irecv(notice->data(), bytes, MPI_BYTE, pending.peer, notice_tag_, comm_, &pending.handle),
-              "MPI_Irecv", pending.peer);
-    if (poll_for(notice_wait, [&] { return request_done(pending); })) return *notice;
-    deferred_releases::add({.held = notice});  // its sender stopped halfway, and may yet go on
-    return std::nullopt;
-  }
+  bool notify(std::string_view notice) { return notices_.notify(notice); }
+  bool notify_one(int peer, std::string_view notice) { return notices_.notify_one(peer, notice); }
+  std::optional<std::string> poll_notice() { return notices_.poll_notice(); }
 
  private:
   /// Just under Open MPI's 64 KiB eager limit for TCP. Longer messages wait for an acknowledgement, which
   /// queues behind the data going the other way.
   static constexpr std::int64_t eager_bytes = std::int64_t{63} << 10;
-  /// MPI's counts are `int`.
-  static constexpr std::int64_t largest_piece = std::int64_t{1} << 30;
-  /// The largest tag that every MPI allows.
-  static constexpr int least_largest_tag = 32767;
-  /// A notice that has begun to arrive is a few kilobytes at most.
-  static constexpr time_span notice_wait{0.2};
+  /// Ranks that destroy together are within this of each other.
+  static constexpr time_span closing_wait{0.1};
 
-  bool idle() const { return requests_.empty() && open_receives_.empty(); }
+  struct late_message {
+    std::span<const std::byte> memory;
+    std::weak_ptr<const void> request;  // the channel holds it until the request ends
+  };
 
-  void start_open(const batch& messages, int tag) {
-    const std::int64_t piece =
-        messages.piece_bytes > 0 ? std::min(messages.piece_bytes, largest_piece) : largest_piece;
-    open_receives_.start(messages.receives, piece, tag, comm_);
-    receives_ = 0;
-    for (const auto& [peer, data, bytes] : messages.sends) {
-      for (std::int64_t start = 0; start <= bytes; start += piece) {
-        requests_.push_back({.peer = peer});
-        check_mpi(MPI_Isend(static_cast<const char*>(data) + start,
-                            static_cast<int>(std::min(piece, bytes - start)), MPI_BYTE, peer, tag, comm_,
-                            &requests_.back().handle),
-                  "MPI_Isend", peer);
-      }
+  const member_list* members() const { return members_ ? &*members_ : nullptr; }
+
+  /// Cancels what it can, and leaves the rest to the channel.
+  void give_up_requests() {
+    std::vector<mpi_request> unfinished;
+    const std::shared_ptr<const void> lengths = open_sizes_.give_up(unfinished);
+    requests_.give_up(unfinished);
+    std::erase_if(unfinished, [](const mpi_request& one) { return one.handle == MPI_REQUEST_NULL; });
+    if (unfinished.empty() || !mpi_running()) return;
+    channel_->mark_failed();
+    // All before any test, whose progress could begin a receive.
+    for (mpi_request& one : unfinished) {
+      if (one.receives) MPI_Cancel(&one.handle);
     }
-  }
-
-  template <class Message, class Post>
-  void in_pieces(const Message& message, const Post& post) {
-    for (std::int64_t start = 0; start < message.bytes; start += largest_piece) {
-      requests_.push_back({.peer = message.peer});
-      post(start, static_cast<int>(std::min(largest_piece, message.bytes - start)), &requests_.back().handle);
+    for (const mpi_request& one : unfinished) {
+      auto held = std::make_shared<std::shared_ptr<const void>>(lengths);
+      late_.push_back({one.memory, held});
+      channel_->keep(one.handle, std::move(held));
     }
+    std::erase_if(late_, [](const late_message& message) { return message.request.expired(); });
+    untidy_channels::add(channel_);
   }
 
   process_mark process_;
-  MPI_Comm comm_ = MPI_COMM_NULL;
-  int rank_ = 0;
-  int size_ = 0;
-  int notice_tag_ = least_largest_tag;
+  std::shared_ptr<mpi_channel> channel_;
+  std::optional<member_list> members_;
+  mpi_notices notices_;
   transport_features features_;
   bool abandoned_ = false;
-  std::vector<mpi_request> requests_;  // the receives, then the sends
-  std::size_t receives_ = 0;
-  std::size_t finished_ = 0;
-  mpi_open_receives open_receives_;
+  mpi_requests requests_;
+  mpi_open_sizes open_sizes_{size()};
+  std::vector<late_message> late_;
 };
 
 }  // namespace hmoe::detail

@@ -6,6 +6,7 @@
 #include <sys/resource.h>
 
 #include <atomic>
+#include <bit>
 #include <cstdlib>
 #include <memory>
 #include <mutex>
@@ -14,6 +15,7 @@
 
 #include <hmoe/detail/core/deadline.hpp>
 #include <hmoe/detail/core/process.hpp>
+#include <hmoe/detail/cuda/runtime.hpp>
 
 #if NCCL_VERSION_CODE < NCCL_VERSION(2, 18, 0)
 #error "hmoe needs NCCL 2.18 or newer."
@@ -116,7 +118,9 @@ class nccl_communicator {
     const ncclComm_t comm = handle_.exchange(nullptr);
     if (comm != nullptr) {
       std::atomic<int>& under_way = endings_under_way();
-      std::thread([finish, comm, &under_way, ended = ended_] {
+      std::thread([finish, comm, device = device_, &under_way, ended = ended_] {
+        // NCCL ends by setting the thread's device again, which would make a context on a new thread's GPU 0.
+        if (cudaSetDevice(device) != cudaSuccess) cudaGetLastError();
         finish(comm);
         *ended = true;
         --under_way;
@@ -144,6 +148,7 @@ class nccl_communicator {
     return process_wide<endings>().count;
   }
 
+  int device_ = current_device();
   std::mutex in_use_;
   std::atomic<ncclComm_t> handle_ = nullptr;
   std::shared_ptr<std::atomic<bool>> ended_ = std::make_shared<std::atomic<bool>>(false);

@@ -139,6 +139,9 @@ class nccl_endpoint {
   bool notify(std::string_view notice) {
     return roll_call_transport_ && roll_call_transport_->notify(notice);
   }
+  bool notify_one(int peer, std::string_view notice) {
+    return roll_call_transport_ && roll_call_transport_->notify_one(peer, notice);
+  }
   std::optional<std::string> poll_notice() {
     return roll_call_transport_ ? roll_call_transport_->poll_notice() : std::nullopt;
   }

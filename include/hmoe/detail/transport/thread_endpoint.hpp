@@ -7,6 +7,7 @@
 #include <cstring>
 #include <deque>
 #include <exception>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -23,6 +24,7 @@
 #include <hmoe/detail/core/deadline.hpp>
 #include <hmoe/detail/core/process.hpp>
 #include <hmoe/detail/transport/peer_queues.hpp>
+#include <hmoe/detail/values/members.hpp>
 #include <hmoe/detail/values/require.hpp>
 
 namespace hmoe::detail {
@@ -49,6 +51,8 @@ struct thread_group {
   std::deque<posted_messages> posted;  // by rank
   std::atomic<int> first_to_notify = -1;
   std::atomic<bool> a_rank_threw = false;
+  std::mutex members_mutex;
+  std::map<std::uint64_t, std::weak_ptr<thread_group>> groups_of_members;  // by key
 };
 
 /// One rank's end of a group. `thread_transport` has the contracts.
@@ -56,6 +60,8 @@ class thread_endpoint {
  public:
   thread_endpoint(std::shared_ptr<thread_group> group, int rank)
       : group_(std::move(group)), rank_(rank), receives_(size()) {}
+  thread_endpoint(const thread_endpoint& job, const member_list& members)
+      : thread_endpoint(job.group_of(members), rank_among(members, job.rank(), job.size())) {}
   thread_endpoint(thread_endpoint&&) = default;
   thread_endpoint& operator=(thread_endpoint&&) = delete;
   ~thread_endpoint() {
@@ -111,13 +117,15 @@ class thread_endpoint {
   }
 
   bool notify(std::string_view notice) {
+    for (int peer = 0; peer < size(); ++peer) notify_one(peer, notice);
+    return true;
+  }
+
+  bool notify_one(int peer, std::string_view notice) {
     int nobody = -1;
     shared().first_to_notify.compare_exchange_strong(nobody, rank_);
-    for (int peer = 0; peer < size(); ++peer) {
-      if (peer == rank_) continue;
-      const std::lock_guard lock(posted_by(peer).notice_mutex);
-      posted_by(peer).notices.emplace_back(notice);
-    }
+    const std::lock_guard lock(posted_by(peer).notice_mutex);
+    if (peer != rank_) posted_by(peer).notices.emplace_back(notice);
     return true;
   }
 
@@ -156,6 +164,16 @@ class thread_endpoint {
     return *group_;
   }
   posted_messages& posted_by(int rank) const { return shared().posted.at(rank); }
+
+  /// The first member to ask makes it.
+  std::shared_ptr<thread_group> group_of(const member_list& members) const {
+    const std::lock_guard lock(shared().members_mutex);
+    std::erase_if(group_->groups_of_members, [](const auto& entry) { return entry.second.expired(); });
+    std::weak_ptr<thread_group>& known = group_->groups_of_members[members.key];
+    std::shared_ptr<thread_group> found = known.lock();
+    if (!found) known = found = std::make_shared<thread_group>(static_cast<int>(members.ranks.size()));
+    return found;
+  }
 
   /// Copies what the peer offers. Returns whether nothing more is awaited from it.
   bool receive_from(int peer) {

@@ -1,0 +1,61 @@
+// One rank refuses a call and goes on to its next, which must not pass for the one that the others are in.
+#include "faults/scene.hpp"
+
+namespace hmoe::test {
+namespace {
+
+using SkippedCall = on_device;
+
+/// `call(exec, communicator, dispatcher, bad)` gives a bad argument if `bad` is set.
+template <class Call>
+void expect_refusal_to_count(const Call& call) {
+  on_ranks(2, [&](const executor& exec, thread_transport& world) {
+    auto comm = make_communicator(exec, world);
+    auto moe = make_dispatcher<float>(exec, world, small_layer({}, 2).options);
+    const auto step = [&](bool bad) {
+      call(exec, comm, moe, bad);
+      comm.synchronize();
+      moe.synchronize();
+    };
+    EXPECT_TRUE(refuses({}, [&] { step(true); }));
+    step(false);
+    if (world.rank() == 1) {
+      EXPECT_TRUE(refuses({}, [&] { step(true); }));
+    }
+    EXPECT_TRUE(
+        fails_with(errc::out_of_order, {"after refusing 2 calls", "on rank 1"}, [&] { step(false); }));
+  });
+}
+
+TEST_F(SkippedCall, FailsTheNextExchange) {
+  expect_refusal_to_count([](const executor& exec, auto& comm, auto& /*moe*/, bool bad) {
+    const array<float> from(exec, 2), to(exec, bad ? 3 : 2);
+    comm.all_to_all(from.view(), to.view());
+    comm.synchronize();
+  });
+  expect_refusal_to_count([](const executor& exec, auto& comm, auto& /*moe*/, bool bad) {
+    const array<float> from(exec, 1), to(exec, bad ? 3 : 2);
+    comm.all_gather(from.view(), to.view());
+    comm.synchronize();
+  });
+}
+
+TEST_F(SkippedCall, FailsTheNextMoveOfExperts) {
+  expect_refusal_to_count([](const executor& exec, auto& /*comm*/, auto& moe, bool bad) {
+    const array<float> from(exec, 1), to(exec, bad ? 2 : 1);
+    moe.move_experts(moe.placement(), from.matrix(1), placement(2, {{1}, {0}}), to.matrix(1));
+    moe.synchronize();
+  });
+}
+
+TEST_F(SkippedCall, FailsTheNextCollectiveRoutingCall) {
+  expect_refusal_to_count([](const executor& exec, auto& comm, auto& /*moe*/, bool bad) {
+    const array<std::int32_t> loads(exec, 2);
+    const array<float> bias(exec, bad ? 3 : 2);
+    update_bias(comm, loads.view(), 1, bias.view());
+    comm.synchronize();
+  });
+}
+
+}  // namespace
+}  // namespace hmoe::test
