@@ -123,7 +123,8 @@ class window {
     block_terms terms{.bytes = bytes_,
                       .for_other_processes = std::ranges::any_of(neighbours, elsewhere),
                       .named = named,
-                      .node_ranks = static_cast<int>(neighbours.size())};
+                      .node_ranks = static_cast<int>(neighbours.size()),
+                      .outlives_peers = peers.order().outlives_ranks};
     for (const int rank : neighbours)
       terms.node_bytes = std::min(terms.node_bytes + facts[rank].bytes, limits::bytes);
 

@@ -185,9 +185,11 @@ void dispatch_engine<Backend>::move_experts(const hmoe::placement& from, const a
     state_->check_memory(name, rows.bytes());
     return slot_rows{where, rows.bytes()};
   };
-  const slot_rows targets = checked("to_rows", to, to_rows);
-  state_->move_experts(checked("from_rows", from, from_rows), targets,
-                       summed ? std::optional(to_rows.type) : std::nullopt);
+  state_->context().peers().counting_refusal([&] {
+    const slot_rows targets = checked("to_rows", to, to_rows);
+    state_->move_experts(checked("from_rows", from, from_rows), targets,
+                         summed ? std::optional(to_rows.type) : std::nullopt);
+  });
 }
 
 template <class Backend>

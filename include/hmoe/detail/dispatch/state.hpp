@@ -245,6 +245,8 @@ class dispatch_state {
     constexpr std::uintptr_t widest_move = 16;
     require(reinterpret_cast<std::uintptr_t>(given.data) % widest_move == 0,
             "the workspace is not aligned to ", widest_move, " bytes.");
+    // The user could free or reuse it while a late message of a failed call still reaches it.
+    if (context_.peers().may_touch_after_failure(Backend::host_can_read)) return;
     workspace_claim_ = address_ranges<const void*>::claim(given.data, given.size, this);
   }
 

@@ -34,14 +34,16 @@ class host_io {
     explicit profiler_range(const char* /*name*/) {}
   };
 
-  host_io(const std::shared_ptr<host_backend>& /*backend*/, checked_transport& peers,
+  host_io(const std::shared_ptr<host_backend>& backend, checked_transport& peers,
           std::pmr::memory_resource* /*memory*/)
-      : peers_(peers) {}
+      : peers_(peers) {
+    deferred_releases::sweep(deferred_release::any_device, backend);
+  }
 
-  /// The `resource_owner` of the executor's memory. The host never frees what it has deferred, so it needs
-  /// none.
-  static std::optional<std::weak_ptr<void>> resource_owner(const std::shared_ptr<host_backend>& /*backend*/) {
-    return {};
+  /// The `resource_owner` of the executor's memory: none for the heap, which is never destroyed.
+  static std::optional<std::weak_ptr<void>> resource_owner(const std::shared_ptr<host_backend>& backend) {
+    if (backend->memory() == std::pmr::new_delete_resource()) return std::nullopt;
+    return backend;
   }
 
   void exchange(host_backend& /*on*/, const message_list& messages) { peers_.exchange(messages); }
