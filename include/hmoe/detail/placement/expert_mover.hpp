@@ -1,5 +1,5 @@
 // Moves a row per slot from one placement to another, or sums it over replicas. An expert crosses the network
-// once per node either way.
+// once per node either way, along a binary tree, so that no rank handles more than about log2(nodes) copies.
 #pragma once
 
 #include <algorithm>
@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <span>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include <hmoe/detail/comm/callers_memory.hpp>
@@ -50,24 +51,35 @@ class expert_mover {
   void sum(Backend& on, const slot_rows& from, const slot_rows& to, element_type type) {
     list_holders(from, sources_);
     list_holders(to, targets_);
-    scratch_frame frame(context_.scratch());
     views_.between_agreements([&] {
-      reduce(on, frame, to.where.experts(), to.rows.columns, type, true);
-      reduce(on, frame, to.where.experts(), to.rows.columns, type, false);
+      reduce(on, to.rows.columns / size_of(type), type);
       spread(on, to.where.experts(), to.rows.columns);
     });
   }
 
  private:
+  static constexpr int within_nodes = -1;  // as a round
+  static constexpr std::int64_t wide_element_bytes = sizeof(float);
+
   struct holder {
     std::int32_t expert;
     int node;
     int rank;
     std::int32_t slot;
-    std::byte* row;     // on this rank only
-    bool wide = false;  // a partial sum in float32
+    std::byte* row;        // on this rank only
+    bool partial = false;  // a sum in scratch space
+    bool wide = false;     // in float32
   };
   using holders = std::span<const holder>;
+  struct hop {
+    int round;
+    const holder* from;
+    const holder* to;
+  };
+  struct planned_sum {
+    holders group;
+    holder total;
+  };
   struct pending_sum {
     matrix_view<std::byte> terms;
     matrix_view<std::byte> wide_terms;  // partial sums in float32, added last
@@ -103,25 +115,52 @@ class expert_mover {
 
   /// First to one target in each node that lacks the expert, and then within the nodes.
   void spread(Backend& on, std::int32_t experts, std::int64_t bytes) {
-    for (const bool across_nodes : {true, false}) {
+    hops_.clear();
+    int last_round = 0;
+    for (std::int32_t expert = 0; expert < experts; ++expert)
+      last_round = std::max(last_round, list_hops(of_expert(sources_, expert), of_expert(targets_, expert)));
+    const auto exchange = [&](int round) {
       message_list& messages = context_.messages();
-      for (std::int32_t expert = 0; expert < experts; ++expert) {
-        const holders sources = of_expert(sources_, expert);
-        const holders targets = of_expert(targets_, expert);
-        for (const holder& target : targets) {
-          const holders near = in_node(sources, target.node);
-          const holder& first_here = in_node(targets, target.node).front();
-          if ((near.empty() && &target == &first_here) != across_nodes) continue;
-          const holder* source = &first_here;
-          if (across_nodes)
-            source = &sources[target.node % sources.size()];
-          else if (!near.empty())
-            source = nearest(near, target);
-          pass(messages, *source, target.rank, target.row, bytes);
-        }
+      for (const hop& one : hops_) {
+        if (one.round == round) pass(messages, *one.from, one.to->rank, one.to->row, bytes);
       }
       context_.exchange(on);
+    };
+    for (int round = 0; round <= last_round; ++round) exchange(round);
+    exchange(within_nodes);
+  }
+
+  /// Of one expert, those that this rank takes part in. In each round, all that have it send it to one more
+  /// node. Gives the last round.
+  int list_hops(holders sources, holders targets) {
+    const auto list = [&](int round, const holder& from, const holder& to) {
+      if (from.rank == context_.rank() || to.rank == context_.rank()) hops_.push_back({round, &from, &to});
+    };
+    reached_.clear();
+    int round = 0;
+    std::size_t senders = sources.size();
+    std::size_t next_sender = 0;
+    for (const holder& target : targets) {
+      const holders near = in_node(sources, target.node);
+      const holder& first_here = in_node(targets, target.node).front();
+      if (!near.empty() || &target != &first_here) {
+        list(within_nodes, near.empty() ? first_here : *nearest(near, target), target);
+        continue;
+      }
+      if (next_sender == senders) {
+        ++round;
+        senders *= 2;
+        next_sender = 0;
+      }
+      const std::size_t sender = next_sender++;
+      // Starting at another source for other targets spreads the sends of many experts.
+      list(round,
+           sender < sources.size() ? sources[(sender + targets.back().node) % sources.size()]
+                                   : *reached_[sender - sources.size()],
+           target);
+      reached_.push_back(&target);
     }
+    return round;
   }
 
   static const holder* nearest(holders near, const holder& target) {
@@ -131,31 +170,65 @@ class expert_mover {
     return own.empty() ? &near.front() : &own.front();
   }
 
-  /// Replaces each expert's sources, or those of each of its nodes, by their sum. The last sum is in its
-  /// first target.
-  void reduce(Backend& on, scratch_frame& frame, std::int32_t experts, std::int64_t bytes, element_type type,
-              bool by_node) {
-    message_list& messages = context_.messages();
-    reduced_.clear();
-    sums_.clear();
-    const std::int64_t width = bytes / size_of(type);
-    for (std::int32_t expert = 0; expert < experts; ++expert) {
-      const holder& root = of_expert(targets_, expert).front();
-      for (holders left = of_expert(sources_, expert); !left.empty();) {
-        const holders group = by_node ? in_node(left, left.front().node) : left;
-        left = left.subspan(group.size());
-        // The root's own node sends straight to it, in the second round.
-        if ((group.size() == 1 && !group.front().wide) || (by_node && group.front().node == root.node)) {
-          reduced_.insert(reduced_.end(), group.begin(), group.end());
-          continue;
-        }
-        reduced_.push_back(
-            collect(messages, frame, group, by_node ? group.front() : root, by_node, width, type));
+  /// Replaces each expert's sources by their sum, in its first target: first within each node, and then two
+  /// by two.
+  void reduce(Backend& on, std::int64_t width, element_type type) {
+    scratch_frame partial_sums(context_.scratch());
+    for (bool by_node = true, unfinished = true; unfinished; by_node = false) {
+      reduced_.clear();
+      planned_.clear();
+      unfinished = false;
+      for (holders left = sources_; !left.empty();) {
+        const holders terms = of_expert(left, left.front().expert);
+        left = left.subspan(terms.size());
+        const std::size_t before = reduced_.size();
+        plan_sums(terms, by_node, partial_sums, width, type);
+        unfinished = unfinished || reduced_.size() > before + 1 || reduced_.back().partial;
       }
+      scratch_frame frame(context_.scratch());
+      message_list& messages = context_.messages();
+      sums_.clear();
+      for (const planned_sum& sum : planned_) collect(messages, frame, sum, width, type);
+      context_.exchange(on);
+      add_up(on, frame, width, type);
+      sources_.swap(reduced_);
     }
-    context_.exchange(on);
-    add_up(on, frame, width, type);
-    sources_.swap(reduced_);
+  }
+
+  /// One round of one expert's sum. What is left of its terms goes to `reduced_`.
+  void plan_sums(holders terms, bool by_node, scratch_frame& partial_sums, std::int64_t width,
+                 element_type type) {
+    const holder& root = of_expert(targets_, terms.front().expert).front();
+    const holders later_nodes = terms.subspan(in_node(terms, terms.front().node).size());
+    const bool on_two_nodes_at_most =
+        later_nodes.empty() || later_nodes.front().node == later_nodes.back().node;
+    if (!by_node && (on_two_nodes_at_most || terms.size() <= 2)) {
+      const bool is_sum = terms.size() > 1 || terms.front().partial;
+      if (is_sum) planned_.push_back({terms, root});
+      reduced_.push_back(is_sum ? root : terms.front());
+      return;
+    }
+    while (!terms.empty()) {
+      const holders group =
+          by_node ? in_node(terms, terms.front().node) : terms.first(std::min<std::size_t>(2, terms.size()));
+      terms = terms.subspan(group.size());
+      // With no tree, the root's own node sends straight to it, which saves a rounding.
+      if (group.size() == 1 || (on_two_nodes_at_most && group.front().node == root.node)) {
+        reduced_.insert(reduced_.end(), group.begin(), group.end());
+        continue;
+      }
+      holder total = group.back().node == root.node && !by_node ? group.back() : group.front();
+      total.wide = needs_wide_partial_sums(type);
+      // Terms are copied before they are summed, so a partial sum's row serves again.
+      if (!std::exchange(total.partial, true) && total.rank == context_.rank())
+        total.row = take(partial_sums, width * (total.wide ? wide_element_bytes : size_of(type)));
+      planned_.push_back({group, total});
+      reduced_.push_back(total);
+    }
+  }
+
+  static std::byte* take(scratch_frame& frame, std::int64_t bytes) {
+    return bytes > 0 ? frame.take<std::byte>(bytes, "summing replicas").data : nullptr;
   }
 
   void add_up(Backend& on, scratch_frame& frame, std::int64_t width, element_type type) {
@@ -189,29 +262,21 @@ class expert_mover {
     }
   }
 
-  /// Lists the messages that bring `group` to the rank of `total`, and there its sum. A partial sum gets a
-  /// row of scratch.
-  holder collect(message_list& messages, scratch_frame& frame, holders group, holder total, bool partial,
-                 std::int64_t width, element_type type) {
-    const bool mine = total.rank == context_.rank();
-    const auto take = [&](std::int64_t bytes) {
-      return mine && bytes > 0 ? frame.take<std::byte>(bytes, "summing replicas").data : nullptr;
+  /// Lists the messages that bring a sum's terms to the rank of its total, and there the sum.
+  void collect(message_list& messages, scratch_frame& frame, const planned_sum& sum, std::int64_t width,
+               element_type type) {
+    const bool mine = sum.total.rank == context_.rank();
+    const auto rows = [&](std::int64_t count, std::int64_t bytes) {
+      return matrix_view<std::byte>{mine ? take(frame, count * bytes) : nullptr, 0, bytes};
     };
-    const std::int64_t bytes = width * size_of(type);
-    const std::int64_t wide_bytes = width * std::int64_t{sizeof(float)};
-    if (partial) {
-      total.wide = needs_wide_partial_sums(type);
-      total.row = take(total.wide ? wide_bytes : bytes);
-    }
-    const std::int64_t wide_count = std::ranges::count(group, true, &holder::wide);
-    matrix_view<std::byte> terms{take((std::ssize(group) - wide_count) * bytes), 0, bytes};
-    matrix_view<std::byte> wide_terms{take(wide_count * wide_bytes), 0, wide_bytes};
-    for (const holder& term : group) {
+    const std::int64_t wide_count = std::ranges::count(sum.group, true, &holder::wide);
+    matrix_view<std::byte> terms = rows(std::ssize(sum.group) - wide_count, width * size_of(type));
+    matrix_view<std::byte> wide_terms = rows(wide_count, width * wide_element_bytes);
+    for (const holder& term : sum.group) {
       matrix_view<std::byte>& list = term.wide ? wide_terms : terms;
-      pass(messages, term, total.rank, list.slice(list.rows++, 1).data, list.columns);
+      pass(messages, term, sum.total.rank, list.slice(list.rows++, 1).data, list.columns);
     }
-    if (mine) sums_.push_back({terms, wide_terms, total});
-    return total;
+    if (mine) sums_.push_back({terms, wide_terms, sum.total});
   }
 
   rank_context<Backend>& context_;
@@ -219,6 +284,9 @@ class expert_mover {
   std::vector<holder> sources_;
   std::vector<holder> targets_;
   std::vector<holder> reduced_;
+  std::vector<hop> hops_;
+  std::vector<const holder*> reached_;  // the nodes that one expert has been sent to so far
+  std::vector<planned_sum> planned_;
   std::vector<pending_sum> sums_;
 };
 
