@@ -58,7 +58,8 @@ json common_settings(const rank_context& context) {
             {"network_message_seconds", exchange.costs.network_message_seconds},
             {"network_bytes_per_second", exchange.costs.network_bytes_per_second},
             {"local_message_seconds", exchange.costs.local_message_seconds},
-            {"local_bytes_per_second", exchange.costs.local_bytes_per_second}}}};
+            {"local_bytes_per_second", exchange.costs.local_bytes_per_second},
+            {"parallel_speedup", exchange.costs.parallel_speedup}}}};
 }
 
 }  // namespace

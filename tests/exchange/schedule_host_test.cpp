@@ -33,6 +33,10 @@ TEST(Schedule, TheLeaderSchemeHoldsHetuMoEsBlocksAtEachStage) {
 TEST(Schedule, AutomaticTakesHierarchyOnlyForSmallBlocksAndSaysWhy) {
   const topology cluster = topology::from_sizes({4, 4, 4, 4});
   EXPECT_NE(choose_all_to_all(cluster, 64).algorithm, algorithm::flat);
+  // Only if a node's ranks gain nothing by working side by side does one of them do as well as all.
+  EXPECT_EQ(choose_all_to_all(cluster, 64, {.parallel_speedup = 1}).algorithm, algorithm::leader);
+  EXPECT_EQ(choose_all_to_all(cluster, 64, {.parallel_speedup = 4}).algorithm, algorithm::rail);
+  EXPECT_EQ(choose_all_to_all(topology::from_sizes(std::vector(32, 8)), 1024).algorithm, algorithm::rail);
   EXPECT_EQ(choose_all_to_all(cluster, 1 << 20).algorithm, algorithm::flat);
   EXPECT_NE(choose_all_to_all(cluster, 64).reason.find("4 nodes of up to 4 ranks"), std::string::npos);
   EXPECT_EQ(choose_all_to_all(topology::from_sizes({8}), 64).reason, "all ranks are on one node");

@@ -17,6 +17,9 @@ struct link_costs {
   double local_bytes_per_second = 4e9;
   /// What each stage of an algorithm costs beyond its messages and bytes. On a GPU that is its launches.
   double stage_seconds = 0;
+  /// How many times as much a node's ranks get done together as one of them alone, at least 1. A leader works
+  /// alone. It is 1 if they share a core, and their number if nothing in the node limits them.
+  double parallel_speedup = 2;
 
   /// Whether all costs are equal.
   bool operator==(const link_costs&) const = default;

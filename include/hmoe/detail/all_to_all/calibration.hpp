@@ -1,4 +1,4 @@
-// Measures the links. All ranks exchange at once, as they do in use.
+// Measures the links. All ranks exchange at once, as they do in use, and then each node's first rank alone.
 #pragma once
 
 #include <algorithm>
@@ -43,6 +43,13 @@ class calibration {
       };
       fit(partner(1), partner(nodes.nodes() - 1), rails, costs.network_message_seconds,
           costs.network_bytes_per_second);
+      if (rails > 1) {
+        const bool leads = context_.local_index() == 0;
+        const double alone = slowest_median(leads ? partner(1) : context_.rank(), partner(nodes.nodes() - 1),
+                                            small_bytes, small_repeats);
+        costs.parallel_speedup =
+            std::clamp(alone / costs.network_message_seconds, 1.0, static_cast<double>(rails));
+      }
     }
     return costs;
   }

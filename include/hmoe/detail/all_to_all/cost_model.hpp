@@ -21,11 +21,14 @@ struct workload {
   double local_messages = 0;
   double local_bytes = 0;
   double stages = 0;
+  bool on_one_rank = false;  // rather than spread over the node's
 
   double seconds(const link_costs& costs) const {
-    return network_messages * costs.network_message_seconds + network_bytes / costs.network_bytes_per_second +
-           local_messages * costs.local_message_seconds + local_bytes / costs.local_bytes_per_second +
-           stages * costs.stage_seconds;
+    const double work = network_messages * costs.network_message_seconds +
+                        local_messages * costs.local_message_seconds +
+                        local_bytes / costs.local_bytes_per_second;
+    return work * (on_one_rank ? costs.parallel_speedup : 1) +
+           network_bytes / costs.network_bytes_per_second + stages * costs.stage_seconds;
   }
 };
 
@@ -60,6 +63,7 @@ inline workload all_to_all_workload(const cluster_shape& shape, algorithm scheme
   if (scheme == algorithm::flat) load.local_bytes = message_copies * node_bytes / shape.nodes;
   if (scheme == algorithm::rail) load.local_bytes = (message_copies + reorderings) * node_bytes;
   if (scheme == algorithm::leader) {  // it gathers and scatters
+    load.on_one_rank = true;
     load.local_messages = 2 * (per_node - 1);
     load.local_bytes = (2 * message_copies + reorderings) * node_bytes;
   }

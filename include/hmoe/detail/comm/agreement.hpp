@@ -139,7 +139,8 @@ inline void agree_on_options(checked_transport& peers, const exchange_options& o
                            {"network_message_bytes", text(message_bytes)},
                            {"costs", text(std::hexfloat, costs.network_message_seconds, '/',
                                           costs.network_bytes_per_second, '/', costs.local_message_seconds,
-                                          '/', costs.local_bytes_per_second, '/', costs.stage_seconds)}});
+                                          '/', costs.local_bytes_per_second, '/', costs.stage_seconds, '/',
+                                          costs.parallel_speedup)}});
   if (options.topology.ranks() == peers.size())
     peers.adopt(options.topology, 0, 0);  // so that errors can name nodes
   agree(peers, mine);

@@ -21,6 +21,8 @@ inline void check_options(const exchange_options& options, int ranks) {
     require(cost > 0, "costs holds ", cost, "; times and rates must be above 0.");
   }
   require(costs.stage_seconds >= 0, "stage_seconds is ", costs.stage_seconds, "; it must not be negative.");
+  require(costs.parallel_speedup >= 1, "parallel_speedup is ", costs.parallel_speedup,
+          "; it must be at least 1.");
 }
 
 /// Each inbox is a whole buffer, so more would be a mistake.
