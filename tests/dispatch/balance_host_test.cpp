@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <hmoe/dispatch/balance.hpp>
+#include <hmoe/dispatch/membership.hpp>
 
 #include "support/errors.hpp"
 
@@ -167,6 +168,53 @@ TEST(Balance, HandlesAThousandRanks) {
   const double mean = std::accumulate(loads.begin(), loads.end(), 0.0) / ranks;
   const topology nodes = topology::from_sizes(std::vector(ranks / 8, 8));
   EXPECT_LE(balance_peak(loads, balanced_placement(loads, nodes, {.slots = 2 * experts})), 1.05 * mean);
+}
+
+std::vector<double> scattered(std::vector<double> loads, double sigma, unsigned seed) {
+  std::mt19937 random(seed);
+  for (double& load : loads) load *= std::lognormal_distribution<double>(0, sigma)(random);
+  return loads;
+}
+
+topology nodes_of_eight(int ranks) { return topology::from_sizes(std::vector(ranks / 8, 8)); }
+
+TEST(Balance, ManyExpertsWithTwoReplicasAreEvenAndOutliveARankEvenly) {
+  const std::vector<double> loads = scattered(std::vector(4096, 1.0), 1, 1);
+  const double mean = std::accumulate(loads.begin(), loads.end(), 0.0) / 32;
+  const placement table = balanced_placement(loads, nodes_of_eight(32), {.min_replicas = 2});
+  EXPECT_LT(balance_peak(loads, table), 1.01 * mean);
+  EXPECT_LT(balance_peak(loads, placement_without(table, {5})), 1.3 * mean);
+}
+
+TEST(Balance, ADriftMovesFewExpertsAndSaysHowNearItCame) {
+  const topology nodes = nodes_of_eight(144);
+  for (unsigned seed = 0; seed < 6; ++seed) {
+    const std::vector<double> before = scattered(std::vector(256, 1.0), 0.5, seed);
+    const std::vector<double> loads = scattered(before, 0.05, 100 + seed);
+    const balance_options options{.slots = 288, .tolerance = seed == 0 ? 0 : 0.02};
+    const placement current = balanced_placement(before, nodes, options);
+    rebalance_report report;
+    const placement next = rebalanced_placement(loads, nodes, current, options, &report);
+    const double from_scratch = balance_peak(loads, balanced_placement(loads, nodes, options));
+    EXPECT_LT(experts_to_move(current, next), 288 / 4) << seed;
+    EXPECT_LT(balance_peak(loads, next), 1.05 * from_scratch) << seed;
+    EXPECT_EQ(report.within_tolerance, balance_peak(loads, next) <= (1 + options.tolerance) * from_scratch)
+        << seed;
+    EXPECT_DOUBLE_EQ(report.busiest_load, balance_peak(loads, next));
+    EXPECT_DOUBLE_EQ(report.busiest_from_scratch, from_scratch);
+  }
+}
+
+TEST(Balance, LosingOneOfManyRanksMovesAFewRanksWorth) {
+  const std::vector<double> loads = scattered(std::vector(2560, 1.0), 0.5, 2);
+  const topology nodes = nodes_of_eight(320);
+  const balance_options twice{.min_replicas = 2};
+  const placement left = placement_without(balanced_placement(loads, nodes, twice), {3});
+  rebalance_report report;
+  const placement next = rebalanced_placement(loads, topology_without(nodes, {3}), left, twice, &report);
+  EXPECT_TRUE(report.within_tolerance);
+  EXPECT_LT(experts_to_move(left, next), 8 * 16);
+  for (int expert = 0; expert < next.experts(); ++expert) ASSERT_EQ(next.replicas_of(expert), 2);
 }
 
 TEST(Balance, RefusesBadInput) {

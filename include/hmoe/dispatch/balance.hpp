@@ -28,23 +28,26 @@ HMOE_DETAIL_INLINE placement balanced_placement(std::span<const double> expert_l
                                                 const balance_options& options = {});
 
 /// As `balanced_placement`, but changes few of the slots of `current`, and leaves the rest in their places.
-/// The busiest rank may have `options.tolerance` more than in a table made from scratch. `current` may have
-/// any number of slots on a rank, such as none on a new one. Local; allocates.
+/// It stops once the busiest rank has at most `options.tolerance` more than in a table made from scratch, or
+/// when further moves gain little; `report`, if given, says which. `current` may have any number of slots on
+/// a rank, such as none on a new one. Local; allocates.
 HMOE_DETAIL_INLINE placement rebalanced_placement(std::span<const double> expert_loads, const topology& nodes,
                                                   const placement& current,
-                                                  const balance_options& options = {});
+                                                  const balance_options& options = {},
+                                                  rebalance_report* report = nullptr);
 
 /// The slots of `to` whose rank lacks that expert in `from`: how many experts' weights `move_experts` sends
 /// between ranks. Local; allocates.
 HMOE_DETAIL_INLINE std::int64_t experts_to_move(const placement& from, const placement& to);
 
-/// Shadows the n experts that make this step's time least:
+/// Copies experts from the busiest ranks to the few emptiest, nearest first, so that this step's time is
+/// least:
 ///
 ///     (the busiest rank's rows) x (a row's work and transfers) + n x (an expert's weight transfers)
 ///
-/// A shadowed expert's rows are shared by all ranks, so no choice beats the mean load, and an even load gives
-/// `base` back. Each rank keeps its slots of `base`, in order, and then has the shadowed experts that it
-/// lacked, in rising order.
+/// n is the most copies that one rank sends or receives. The table is for `plan`, which shares an expert's
+/// rows so as to level the ranks. No choice beats the mean load, so an even load gives `base` back. Each rank
+/// keeps its slots of `base`, in order, and then has its shadows, in rising order.
 ///
 /// `expert_loads` are this step's rows, summed over all ranks. Local, and allocates; equal arguments give
 /// every rank the same table.

@@ -4,6 +4,8 @@
 
 #include <cstdint>
 
+#include <hmoe/core/topology.hpp>
+
 namespace hmoe {
 
 /// The options of `balanced_placement` and `rebalanced_placement`.
@@ -26,11 +28,18 @@ struct balance_options {
   bool planned_only = false;
 };
 
+/// How near `rebalanced_placement` came to a table made from scratch. Loads are as `rank_loads` gives them.
+struct rebalance_report {
+  /// If not, no few moves were found that would do. `balanced_placement` then can, but moves most experts.
+  bool within_tolerance = true;
+  double busiest_load = 0;          ///< Of a rank in the new table.
+  double busiest_from_scratch = 0;  ///< The same in the table of `balanced_placement`.
+};
+
 /// The inputs of the cost model of `shadowed_placement`. The fields that start at 0 must be set, unless they
 /// say what 0 means.
 struct shadow_options {
-  /// The most experts to shadow: each takes one of the dispatcher's `spare_slots` on every rank that lacks
-  /// it.
+  /// The most shadows on one rank. Each takes one of the dispatcher's `spare_slots`.
   std::int64_t max_shadows = 1;
   /// Elements in a token's row.
   std::int64_t hidden = 0;
@@ -48,6 +57,8 @@ struct shadow_options {
   double bytes_per_second = 0;
   /// Whether the step has a backward pass, and so sums the shadows' gradients.
   bool training = true;
+  /// Optional. With it, a shadow stays in its expert's node if a rank there has room.
+  hmoe::topology topology{};
 };
 
 }  // namespace hmoe

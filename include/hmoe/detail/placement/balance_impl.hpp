@@ -24,13 +24,16 @@ HMOE_DETAIL_INLINE placement balanced_placement(std::span<const double> expert_l
 }
 
 HMOE_DETAIL_INLINE placement rebalanced_placement(std::span<const double> expert_loads, const topology& nodes,
-                                                  const placement& current, const balance_options& options) {
+                                                  const placement& current, const balance_options& options,
+                                                  rebalance_report* report) {
   const detail::balance_problem job =
       detail::checked_job(expert_loads, nodes, options, std::ssize(current.slots()));
   detail::require(current.experts() == std::ssize(expert_loads) && current.ranks() == nodes.ranks(),
                   "the current placement has ", current.experts(), " experts on ", current.ranks(),
                   " ranks, but there are ", expert_loads.size(), " loads and ", nodes.ranks(), " ranks.");
-  return {current.experts(), detail::rebalance(job, nodes, detail::table_of(current), options)};
+  rebalance_report unread;
+  return {current.experts(), detail::rebalance(job, nodes, detail::table_of(current), options,
+                                               report != nullptr ? *report : unread)};
 }
 
 HMOE_DETAIL_INLINE std::int64_t experts_to_move(const placement& from, const placement& to) {
@@ -42,15 +45,9 @@ HMOE_DETAIL_INLINE std::int64_t experts_to_move(const placement& from, const pla
 
 HMOE_DETAIL_INLINE placement shadowed_placement(std::span<const double> expert_loads, const placement& base,
                                                 const shadow_options& options) {
-  const std::vector<std::int32_t> shadows = detail::choose_shadows(expert_loads, base, options);
-  std::vector<std::vector<std::int32_t>> table;
-  for (int rank = 0; rank < base.ranks(); ++rank) {
-    const std::span<const std::int32_t> own = base.experts_of(rank);
-    std::vector<std::int32_t>& held = table.emplace_back(own.begin(), own.end());
-    for (const std::int32_t expert : shadows) {
-      if (std::ranges::find(own, expert) == own.end()) held.push_back(expert);
-    }
-  }
+  detail::slot_table table = detail::table_of(base);
+  for (const auto& [rank, expert] : detail::choose_shadows(expert_loads, base, options).copies)
+    table[rank].push_back(expert);
   return {base.experts(), table};
 }
 

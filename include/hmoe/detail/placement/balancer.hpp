@@ -196,6 +196,13 @@ inline double eplb_peak_of(std::span<const balance_problem> parts) {
   return peak;
 }
 
+inline std::vector<double> loads_of_groups(const balance_problem& job, std::int64_t groups) {
+  std::vector<double> loads(groups);
+  for (const std::int32_t expert : job.experts)
+    loads[expert / (std::ssize(job.loads) / groups)] += job.loads[expert];
+  return loads;
+}
+
 inline std::vector<balance_problem> split_by_groups(const balance_problem& job, const topology& nodes,
                                                     const packing& groups, std::int32_t group_size) {
   std::vector<balance_problem> parts;
@@ -225,9 +232,7 @@ inline slot_table balance(const balance_problem& job, const topology& nodes, std
   }
 
   const auto group_size = static_cast<std::int32_t>(std::ssize(job.loads) / group_count);
-  std::vector<double> group_loads(group_count);
-  for (const std::int32_t expert : job.experts) group_loads[expert / group_size] += job.loads[expert];
-  packing groups(group_loads, first_integers(group_count), node_shapes);
+  packing groups(loads_of_groups(job, group_count), first_integers(group_count), node_shapes);
   const std::vector<balance_problem> parts = split_by_groups(job, nodes, groups, group_size);
   const double limit = eplb_peak_of(parts);
   slot_table greedy = balance_parts(parts, nodes.ranks(), limit);

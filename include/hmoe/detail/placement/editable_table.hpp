@@ -100,6 +100,12 @@ class editable_table {
     return faults_of(out_holders_) + faults_of(in_holders_) - faults(change.out) - faults(change.in);
   }
 
+  /// Of one of the change's two experts.
+  std::int64_t faults_after(const slot_change& change, std::int32_t expert) {
+    edit_copies(change);
+    return faults_of(expert == change.out ? out_holders_ : in_holders_);
+  }
+
   /// Calls `visit(load, shift)` for each rank whose load the change may shift.
   template <class Visit>
   void for_each_shift(const slot_change& change, const Visit& visit) {

@@ -4,12 +4,12 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <numeric>
-#include <queue>
 #include <span>
 #include <utility>
 #include <vector>
+
+#include <hmoe/detail/placement/copy_spreader.hpp>
 
 namespace hmoe::detail {
 
@@ -31,19 +31,19 @@ struct bin_shape {
 class packing {
  public:
   /// Heaviest item first, each into the lightest bin with room. An item is an index into `weights`, and may
-  /// repeat.
-  packing(std::vector<double> weights, std::vector<std::int32_t> items, std::span<const bin_shape> shapes)
+  /// repeat. As far as there is room, its first `zones.apart` copies go to bins of different zones.
+  packing(std::vector<double> weights, std::vector<std::int32_t> items, std::span<const bin_shape> shapes,
+          const bin_zones& zones = {})
       : weights_(std::move(weights)), bins_(shapes.size()) {
     std::ranges::sort(items, {}, [&](std::int32_t item) { return std::pair(-weights_[item], item); });
-    using entry = std::pair<double, std::size_t>;
-    std::priority_queue<entry, std::vector<entry>, std::greater<>> with_room;
+    bin_queue with_room;
     for (std::size_t index = 0; index < shapes.size(); ++index) {
       bins_[index].workers = shapes[index].workers;
       if (shapes[index].items > 0) with_room.emplace(0, index);
     }
+    copy_spreader spreader(zones);
     for (const std::int32_t item : items) {
-      const std::size_t index = with_room.top().second;
-      with_room.pop();
+      const std::size_t index = spreader.take_bin(item, with_room);
       bin& lightest = bins_[index];
       lightest.items.push_back(item);
       lightest.weight += weights_[item];
@@ -51,9 +51,19 @@ class packing {
     }
   }
 
-  /// Swaps items out of the heaviest bin for as long as that lightens it.
-  void improve(search_budget& budget) {
-    while (swap_from(bins_[heaviest()], budget)) {
+  /// With these items in each bin.
+  packing(std::vector<double> weights, const std::vector<std::vector<std::int32_t>>& items_of_bin,
+          std::span<const bin_shape> shapes)
+      : weights_(std::move(weights)) {
+    for (std::size_t index = 0; index < shapes.size(); ++index) {
+      bin& made = bins_.emplace_back(bin{.items = items_of_bin[index], .workers = shapes[index].workers});
+      for (const std::int32_t item : made.items) made.weight += weights_[item];
+    }
+  }
+
+  /// Swaps items out of the heaviest bin for as long as that lightens it, and its load is above `enough`.
+  void improve(search_budget& budget, double enough = 0) {
+    while (peak() > enough && swap_from(bins_[heaviest()], budget)) {
     }
   }
 

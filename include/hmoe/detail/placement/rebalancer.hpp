@@ -4,13 +4,14 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <iterator>
+#include <map>
 #include <optional>
 #include <span>
+#include <tuple>
 #include <utility>
 #include <vector>
 
-#include <hmoe/detail/placement/balancer.hpp>
+#include <hmoe/detail/placement/resizing.hpp>
 
 namespace hmoe::detail {
 
@@ -45,135 +46,110 @@ inline slot_table in_old_slots(const slot_table& current, slot_table next) {
   return next;
 }
 
-/// For each of `places` in turn, the one of `lists` not yet taken that brings it the fewest new experts,
-/// among those that `fit(list, place)`. Fitting must be an equivalence.
-template <class Fit>
-std::vector<std::int32_t> match_lists(const slot_table& places, const slot_table& lists, const Fit& fit) {
-  std::vector<std::int32_t> taken = first_integers(lists.size());
-  for (std::size_t place = 0; place < places.size(); ++place) {
-    const auto best = std::ranges::min_element(std::span(taken).subspan(place), {}, [&](std::int32_t list) {
-      return fit(list, place) ? count_new(places[place], lists[list]) : INT64_MAX;
-    });
-    std::swap(taken[place], *best);
-  }
-  return taken;
+/// Brings the loads within `goal`, or near it with the changes that pay. Loads are over the mean.
+inline void approach(slot_search& search, rank_load goal) {
+  // Changes that only make room for others, or that serve the direct paths, beyond as many as have helped.
+  constexpr std::int64_t spare_changes = 8;
+  constexpr int most_splits = 4;
+  // Where the goal is out of reach, no weights move for less than this.
+  constexpr double least_worthwhile_gain = 1.01;
+  const rank_load for_plans{goal.equal, slot_search::any_load};
+  const auto reached = [&] { return at_most(search.peaks().equal, goal.equal); };
+  search.even_out(for_plans, for_plans);
+  for (int split = 0; split < most_splits && !reached() && search.split_heaviest_expert(); ++split)
+    search.even_out(for_plans, for_plans, spare_changes);
+  // Aiming at the mean also moves load among the other ranks, and so makes room.
+  search.even_out({1, slot_search::any_load}, for_plans, search.changes() + spare_changes);
+  if (!reached()) return search.undo_needless_changes(least_worthwhile_gain);
+  const std::int64_t needed = search.changes();
+  search.even_out(goal, goal, needed + spare_changes);
+  search.even_out(for_plans, for_plans, spare_changes);
+  if (!reached()) search.undo_to(needed);
 }
 
-/// Exchanges like nodes of `fresh`, and like ranks of a node, which changes neither its loads nor its spread.
-inline slot_table renumber_toward(const slot_table& current, const slot_table& fresh, const topology& nodes) {
-  const auto of_node = [&](const slot_table& table, int node) {
-    slot_table part;
-    for (const int rank : nodes.ranks_of(node)) part.push_back(table[rank]);
-    return part;
-  };
-  const auto by_node = [&](const slot_table& table) {
-    slot_table joined(nodes.nodes());
-    for (int rank = 0; rank < nodes.ranks(); ++rank)
-      std::ranges::copy(table[rank], std::back_inserter(joined[nodes.node_of(rank)]));
-    return joined;
-  };
-  const auto slots = [&](int rank) { return fresh[rank].size(); };
-  const std::vector<std::int32_t> node_from =
-      match_lists(by_node(current), by_node(fresh), [&](int one, int other) {
-        return std::ranges::equal(nodes.ranks_of(one), nodes.ranks_of(other), {}, slots, slots);
-      });
-  slot_table next(nodes.ranks());
-  for (int node = 0; node < nodes.nodes(); ++node) {
-    const slot_table lists = of_node(fresh, node_from[node]);
-    const std::vector<std::int32_t> rank_from =
-        match_lists(of_node(current, node), lists,
-                    [&](int one, int other) { return lists[one].size() == lists[other].size(); });
-    for (std::size_t i = 0; i < lists.size(); ++i) next[nodes.ranks_of(node)[i]] = lists[rank_from[i]];
-  }
-  return next;
-}
-
-/// Gives each rank its number of slots. It drops the experts that have the most replicas, and adds those that
-/// have the fewest.
-inline slot_table resized(const balance_problem& problem, slot_table table) {
-  std::vector<std::int32_t> replicas(problem.loads.size());
-  for (const std::vector<std::int32_t>& held : table) {
-    for (const std::int32_t expert : held) ++replicas[expert];
-  }
-  const auto plenty = [&](std::int32_t expert) {
-    return std::pair(std::min(replicas[expert], problem.min_replicas + 1),
-                     -problem.loads[expert] / (replicas[expert] + 1));
-  };
-  for (std::size_t rank = 0; rank < table.size(); ++rank) {
-    while (std::ssize(table[rank]) > problem.ranks[rank].items) {
-      const auto dropped = std::ranges::max_element(table[rank], {}, plenty);
-      --replicas[*dropped];
-      table[rank].erase(dropped);
-    }
-  }
-  const std::vector<std::int32_t> everyone = first_integers(replicas.size());
-  for (std::size_t rank = 0; rank < table.size(); ++rank) {
-    while (std::ssize(table[rank]) < problem.ranks[rank].items)
-      ++replicas[table[rank].emplace_back(std::ranges::min(everyone, {}, plenty))];
-  }
-  return table;
-}
-
-/// Changes the part's slots of `table` until its ranks' loads are within `goal`. False if it cannot.
-inline bool adjust(const balance_problem& part, rank_load goal, std::int64_t budget, slot_table& table) {
+/// Changes a few of the part's slots of `table`.
+inline void adjust(const balance_problem& part, rank_load goal, std::int64_t budget, slot_table& table) {
+  std::map<std::int32_t, std::int32_t> own_ids;
+  for (const std::int32_t expert : part.experts) own_ids.emplace(expert, std::ssize(own_ids));
   slot_table loaded;
   for (const int rank : part.members) {
     std::vector<std::int32_t>& held = loaded.emplace_back();
     for (const std::int32_t expert : table[rank]) {
-      held.push_back(
-          static_cast<std::int32_t>(std::ranges::lower_bound(part.experts, expert) - part.experts.begin()));
+      if (own_ids.contains(expert)) held.push_back(own_ids[expert]);
     }
   }
-  slot_search search(part, resized(part, loaded), {budget}, loaded);
-  if (!search.mend()) return false;
-  if (const double mean = part.mean(); mean > 0) {
-    const rank_load enough{goal.equal / mean, goal.nearest / mean};
-    search.even_out(enough, enough);
-    // Aiming at the mean also moves load among the other ranks, and so makes room.
-    search.even_out({1, enough.nearest}, {enough.equal, slot_search::any_load});
-  }
-  part.copy_to_job(search.table(), table);
-  return at_most(part.peak(search.table()), goal.equal);
+  std::optional<slot_search> search(std::in_place, part, table_resizer(part, loaded).table(),
+                                    search_budget{budget}, loaded);
+  // `balanced_placement` repeats an expert on a rank where that is evener, and such a table may stay.
+  const auto is_valid = [&] { return part.min_replicas == 1 && search->holds_every_expert(); };
+  const bool will_do = is_valid() && search->table() == loaded && at_most(part.peak(loaded), goal.equal);
+  // Only the smallest nodes can leave no way to `min_replicas` by single changes.
+  if (!will_do && !search->mend() && !is_valid())
+    search.emplace(part, dealt_table(part), search_budget{budget}, loaded);
+  if (const double mean = part.mean(); mean > 0) approach(*search, {goal.equal / mean, goal.nearest / mean});
+  part.copy_to_job(search->table(), table);
 }
 
-/// A part for each node, with the groups that it holds now. Empty if a group is split, or a node lacks room.
-inline std::vector<balance_problem> current_parts(const balance_problem& job, const topology& nodes,
-                                                  const slot_table& current, std::int64_t groups) {
-  constexpr int nowhere = -1;
+/// By node: its groups. Each goes where it has the most slots now, while that node has room.
+inline slot_table current_groups(const balance_problem& job, const slot_table& current,
+                                 std::span<const bin_shape> room, std::int64_t groups) {
   const std::int64_t group_size = std::ssize(job.loads) / groups;
-  std::vector<int> node_of_group(groups, nowhere);
-  for (int rank = 0; rank < nodes.ranks(); ++rank) {
-    for (const std::int32_t expert : current[rank]) {
-      const int before = std::exchange(node_of_group[expert / group_size], nodes.node_of(rank));
-      if (before != nowhere && before != nodes.node_of(rank)) return {};
-    }
+  std::map<std::pair<std::int32_t, int>, std::int64_t> slots;  // by group and node
+  for (std::size_t rank = 0; rank < current.size(); ++rank) {
+    for (const std::int32_t expert : current[rank])
+      ++slots[{static_cast<std::int32_t>(expert / group_size), job.node_of[rank]}];
   }
-  slot_table experts(nodes.nodes());
-  for (const std::int32_t expert : job.experts) experts[node_of_group[expert / group_size]].push_back(expert);
-  std::vector<balance_problem> parts;
-  for (int node = 0; node < nodes.nodes(); ++node) {
-    const balance_problem& part = parts.emplace_back(one_node(job, nodes.ranks_of(node), experts[node]));
-    if (part.loads.empty() || part.slots() < std::ssize(part.loads)) return {};
+  std::vector<std::tuple<std::int64_t, std::int32_t, int>> claims;
+  claims.reserve(slots.size());
+  for (const auto& [place, count] : slots) claims.emplace_back(-count, place.first, place.second);
+  std::ranges::sort(claims);
+  slot_table held(room.size());
+  std::vector<bool> placed(groups);
+  const auto offer = [&](std::int32_t group, int node) {
+    if (placed[group] || std::ssize(held[node]) == room[node].items) return;
+    held[node].push_back(group);
+    placed[group] = true;
+  };
+  for (const auto& [count, group, node] : claims) offer(group, node);
+  for (std::int32_t group = 0; group < groups; ++group) {
+    for (int node = 0; !placed[group]; ++node) offer(group, node);
   }
-  return parts;
+  return held;
 }
 
-inline slot_table rebalance(const balance_problem& job, const topology& nodes, const slot_table& current,
-                            const balance_options& options) {
-  const slot_table fresh = renumber_toward(current, balance(job, nodes, options.groups), nodes);
+/// Keeps the groups within nodes. A group changes its node only if no table could otherwise reach the goal.
+inline slot_table adjust_by_node(const balance_problem& job, const topology& nodes, const slot_table& current,
+                                 std::span<const bin_shape> node_shapes, std::int64_t group_count,
+                                 rank_load goal) {
+  const auto group_size = static_cast<std::int32_t>(std::ssize(job.loads) / group_count);
+  packing groups(loads_of_groups(job, group_count), current_groups(job, current, node_shapes, group_count),
+                 node_shapes);
+  search_budget budget{balance_budget};
+  groups.improve(budget, goal.equal);
+  slot_table next = current;
+  for (const balance_problem& part : split_by_groups(job, nodes, groups, group_size))
+    adjust(part, goal, rebalance_budget / nodes.nodes(), next);
+  return next;
+}
+
+inline slot_table rebalance(balance_problem job, const topology& nodes, const slot_table& current,
+                            const balance_options& options, rebalance_report& report) {
+  const slot_table fresh = balance(job, nodes, options.groups);
   const double scale = 1 + options.tolerance;
   const rank_load goal{job.peak(fresh) * scale,
                        job.planned_only ? slot_search::any_load
                                         : editable_table(job, fresh).peaks().nearest * job.mean() * scale};
-  const std::vector<balance_problem> parts = group_shapes(job, nodes, options.groups).empty()
-                                                 ? std::vector{job}
-                                                 : current_parts(job, nodes, current, options.groups);
-  slot_table adjusted = current;
-  const bool reached = !parts.empty() && std::ranges::all_of(parts, [&](const balance_problem& part) {
-    return adjust(part, goal, rebalance_budget / std::ssize(parts), adjusted);
-  });
-  const bool closer = reached && count_transfers(current, adjusted) <= count_transfers(current, fresh);
-  return in_old_slots(current, closer ? adjusted : fresh);
+  const std::vector<bin_shape> node_shapes = group_shapes(job, nodes, options.groups);
+  keep_odd_slots(job, current, !node_shapes.empty());
+  slot_table next = current;
+  if (node_shapes.empty())
+    adjust(job, goal, rebalance_budget, next);
+  else
+    next = adjust_by_node(job, nodes, current, node_shapes, options.groups, goal);
+  report = {.within_tolerance = at_most(job.peak(next), goal.equal),
+            .busiest_load = job.peak(next),
+            .busiest_from_scratch = job.peak(fresh)};
+  return in_old_slots(current, next);
 }
 
 }  // namespace hmoe::detail

@@ -16,13 +16,15 @@ namespace hmoe::detail {
 inline constexpr double close_enough = 1.001;
 
 /// Starts from EPLB's answer, and keeps only changes that lighten the busiest rank. So with no budget it
-/// gives EPLB's. It heeds loads alone: an expert's slots may share a rank.
+/// gives EPLB's. It starts the replicas of `min_replicas` apart, but then heeds loads alone: an expert's
+/// slots may share a rank.
 class replica_search {
  public:
   replica_search(const balance_problem& problem, search_budget budget)
       : loads_(problem.loads),
         ranks_(problem.ranks),
         least_(problem.min_replicas),
+        zones_(zones_of(problem)),
         budget_(budget),
         replicas_(greedy_replicas(problem.slots())),
         best_(pack()) {
@@ -42,6 +44,12 @@ class replica_search {
   static constexpr std::size_t candidates = 4;
   /// What sorting and packing cost per slot, in comparisons.
   static constexpr std::int64_t packing_cost = 32;
+
+  static bin_zones zones_of(const balance_problem& problem) {
+    if (problem.min_replicas == 1) return {};
+    if (problem.min_nodes() > 1) return {problem.node_of, problem.min_nodes()};
+    return {first_integers(problem.ranks.size()), problem.min_replicas};
+  }
 
   /// The least for each, then each spare slot to the expert with the most load per slot.
   std::vector<std::int32_t> greedy_replicas(std::int64_t slots) const {
@@ -65,7 +73,7 @@ class replica_search {
       slots.insert(slots.end(), replicas_[expert], expert);
     }
     budget_.spend(std::ssize(slots) * packing_cost);
-    packing packed(std::move(shares), std::move(slots), ranks_);
+    packing packed(std::move(shares), std::move(slots), ranks_, zones_);
     packed.improve(budget_);
     return packed;
   }
@@ -119,6 +127,7 @@ class replica_search {
   const std::vector<double>& loads_;
   const std::vector<bin_shape>& ranks_;
   std::int32_t least_;
+  bin_zones zones_;
   search_budget budget_;
   std::vector<std::int32_t> replicas_;
   packing best_;

@@ -1,21 +1,24 @@
-// Chooses the experts whose copying to every rank takes less time than it saves.
+// Chooses the copies of experts that take less time than they save.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include <hmoe/detail/placement/loads.hpp>
+#include <hmoe/detail/placement/shadow_round.hpp>
 #include <hmoe/dispatch/balance_options.hpp>
 
 namespace hmoe::detail {
 
 struct shadow_costs {
   double seconds_per_row;     ///< On the busiest rank.
-  double seconds_per_shadow;  ///< Its weights out, and in training its gradients back.
+  double seconds_per_shadow;  ///< Its weights over a rank's link, and in training its gradients back.
 };
 
 inline shadow_costs costs_of(const shadow_options& options) {
@@ -44,41 +47,56 @@ inline shadow_costs costs_of(const shadow_options& options) {
           .seconds_per_shadow = passes * parameters * parameter_bytes / options.bytes_per_second};
 }
 
-/// Takes the hottest expert off the busiest rank, again and again, and gives the cheapest point on that path.
-/// It looks past a step that does not pay, since two ranks may be equally busy.
-inline std::vector<std::int32_t> choose_shadows(std::span<const double> loads, const placement& base,
-                                                const shadow_options& options) {
-  const shadow_costs costs = costs_of(options);
-  std::vector<double> unshadowed(loads.begin(), loads.end());
-  std::vector<double> rows = loads_of_ranks(unshadowed, base);
-  double mean = 0;
-  for (const double load : rows) mean += load / base.ranks();
-
-  std::vector<std::int32_t> path;
-  double everywhere = 0;  // each rank's own rows for the shadowed experts
-  double best_seconds = std::ranges::max(rows) * costs.seconds_per_row;
-  std::size_t best_count = 0;
-  while (std::ssize(path) < options.max_shadows) {
-    const double weights_seconds = static_cast<double>(path.size() + 1) * costs.seconds_per_shadow;
-    if (mean * costs.seconds_per_row + weights_seconds >= best_seconds) break;
-    const auto busiest = std::ranges::max_element(rows);
-    if (*busiest == 0) break;
-    const std::int32_t hottest =
-        std::ranges::max(base.experts_of(static_cast<int>(busiest - rows.begin())), {},
-                         [&](std::int32_t expert) { return unshadowed[expert] / base.replicas_of(expert); });
-    path.push_back(hottest);
-    everywhere += loads[hottest] / base.ranks();
-    unshadowed[hottest] = 0;
-    rows = loads_of_ranks(unshadowed, base);
-    const double seconds = (std::ranges::max(rows) + everywhere) * costs.seconds_per_row + weights_seconds;
-    if (seconds < best_seconds) {
-      best_seconds = seconds;
-      best_count = path.size();
-    }
+/// The lowest level that the limits allow, from `floor` up, and its copies.
+inline shadow_choice lowest_level(const row_shares& start, const topology& nodes, const shadow_limits& limits,
+                                  double floor) {
+  // They leave the level within a thousandth of the excess.
+  constexpr int halvings = 10;
+  const auto attempt = [&](double level) {
+    std::optional<shadow_choice> near = shadow_round(start, nodes, limits, level, true).run();
+    return near || nodes.nodes() <= 1 ? near : shadow_round(start, nodes, limits, level, false).run();
+  };
+  if (std::optional<shadow_choice> even = attempt(floor)) return *std::move(even);
+  shadow_choice best{.busiest = start.busiest()};
+  for (int i = 0; i < halvings; ++i) {
+    const double level = (floor + best.busiest) / 2;
+    if (std::optional<shadow_choice> found = attempt(level))
+      best = *std::move(found);
+    else
+      floor = level;
   }
-  path.resize(best_count);
-  std::ranges::sort(path);
-  return path;
+  return best;
+}
+
+/// Allows each rank's link more and more copies, and gives the cheapest result. It looks past a number that
+/// does not pay, since two ranks may be equally busy.
+inline shadow_choice choose_shadows(std::span<const double> loads, const placement& base,
+                                    const shadow_options& options) {
+  // A rank's rows are whole, and a step's time varies by more than this.
+  constexpr double level_enough = 1.005;
+  const shadow_costs costs = costs_of(options);
+  require(options.topology.ranks() == 0 || options.topology.ranks() == base.ranks(), "the topology has ",
+          options.topology.ranks(), " ranks, but the placement has ", base.ranks(), ".");
+  const row_shares start(loads, base);
+  const double floor = start.mean() * level_enough;
+  const auto seconds = [&](double busiest, std::int64_t transfers) {
+    return busiest * costs.seconds_per_row + static_cast<double>(transfers) * costs.seconds_per_shadow;
+  };
+  shadow_choice best{.busiest = start.busiest()};
+  // No rank could use more: it would be sending each of its experts to every rank.
+  const std::int64_t most_transfers =
+      options.max_shadows == 0 ? 0
+                               : std::max(std::min<std::int64_t>(options.max_shadows, base.experts()),
+                                          start.most_slots() * doublings(base.ranks() - 1));
+  for (std::int64_t allowed = 1; allowed < 2 * most_transfers;
+       allowed += std::max<std::int64_t>(1, allowed / 2)) {
+    if (best.busiest <= floor || seconds(floor, allowed) >= seconds(best.busiest, best.transfers)) break;
+    shadow_choice tried =
+        lowest_level(start, options.topology, {std::min(allowed, options.max_shadows), allowed}, floor);
+    if (seconds(tried.busiest, tried.transfers) < seconds(best.busiest, best.transfers))
+      best = std::move(tried);
+  }
+  return best;
 }
 
 }  // namespace hmoe::detail

@@ -6,10 +6,11 @@
 #include <cstdint>
 #include <limits>
 #include <optional>
+#include <set>
 #include <utility>
 #include <vector>
 
-#include <hmoe/detail/placement/editable_table.hpp>
+#include <hmoe/detail/placement/nearby_changes.hpp>
 
 namespace hmoe::detail {
 
@@ -21,12 +22,23 @@ class slot_search {
   /// If `loaded` lists the experts whose weights each rank has, changes that need fewer new ones are
   /// preferred.
   slot_search(const balance_problem& problem, slot_table start, search_budget budget, slot_table loaded = {})
-      : problem_(problem), state_(problem, std::move(start)), budget_(budget), loaded_(std::move(loaded)) {
+      : problem_(problem),
+        state_(problem, std::move(start)),
+        budget_(budget),
+        look_(std::max(shortest_look, budget.left / looks_in_budget)),
+        loaded_(std::move(loaded)) {
     for (std::vector<std::int32_t>& held : loaded_) std::ranges::sort(held);
   }
+  slot_search(const slot_search&) = delete;
+  slot_search& operator=(const slot_search&) = delete;
 
   const slot_table& table() const { return state_.table(); }
   rank_load peaks() const { return state_.peaks(); }
+
+  bool holds_every_expert() const {
+    return std::ranges::all_of(first_integers(experts()),
+                               [&](std::int32_t expert) { return state_.replicas(expert) > 0; });
+  }
 
   /// Removes the faults of `editable_table`, with the least harm to the loads. False if some stay.
   bool mend() {
@@ -36,26 +48,36 @@ class slot_search {
     // Half is left for evening out. A fault's first remedy is sought whatever it costs.
     const std::int64_t each_fault = budget_.left / (2 * faults + 1);
     budget_.spend(each_fault * faults);
-    for (std::int64_t before = faults + 1; 0 < faults && faults < before;) {
-      before = faults;
+    std::set<std::int32_t> passed_on;
+    while (faults > 0) {
+      const std::int64_t before = faults;
       for (std::int32_t expert = 0; expert < experts(); ++expert) {
         while (state_.faults(expert) > 0) {
-          const std::optional<slot_change> remedy = best_remedy(expert, {each_fault});
+          const std::optional<slot_change> remedy =
+              best_remedy(expert, each_fault / 2,
+                          [&](const slot_change& change) { return state_.added_faults(change) < 0; });
           if (!remedy) break;
           faults += state_.added_faults(*remedy);
           state_.apply(*remedy);
         }
       }
+      if (faults < before)
+        passed_on.clear();
+      else if (passed_on.size() == longest_chain || !pass_on_a_fault(passed_on, each_fault / 2))
+        break;
     }
     return faults == 0;
   }
 
-  /// Lessens what the ranks have above `aim`, until no rank is above `enough` or no change helps.
-  void even_out(rank_load aim, rank_load enough) {
+  /// Lessens what the ranks have above `aim`, until no rank is above `enough`, no change helps, or it has
+  /// made `most_changes`.
+  void even_out(rank_load aim, rank_load enough, std::int64_t most_changes = INT64_MAX) {
     aim_ = aim;
     std::vector<std::int32_t> order = first_integers(table().size());
     const auto excess_of = [&](int rank) { return excess(state_.loads()[rank]); };
-    while (peaks().equal > enough.equal || peaks().nearest > enough.nearest) {
+    for (; most_changes > 0 && (peaks().equal > enough.equal || peaks().nearest > enough.nearest);
+         --most_changes) {
+      nearby_.sort_lightest_first();
       std::ranges::sort(order, {}, [&](int rank) { return std::pair(-excess_of(rank), rank); });
       budget_.spend(std::ssize(order));
       std::optional<slot_change> relief;
@@ -64,8 +86,48 @@ class slot_search {
         relief = best_relief(rank);
       }
       if (!relief) return;
-      state_.apply(*relief);
+      make(*relief);
     }
+  }
+
+  /// Where no single change helps: gives the busiest rank's heaviest expert one more slot, at the least harm,
+  /// which later changes may then make up for. False if no slot can be spared.
+  bool split_heaviest_expert() {
+    nearby_.sort_lightest_first();
+    const std::vector<std::int32_t>& held = table()[nearby_.busiest_rank()];
+    if (held.empty()) return false;
+    const std::int32_t expert =
+        std::ranges::max(held, {}, [&](std::int32_t one) { return state_.share(one); });
+    choice best;
+    nearby_.offer_more_replicas({&expert, 1}, [&](const slot_change& change) {
+      const std::pair score(added_excess(change, budget_), 0.0);
+      if (score < best.score && state_.added_faults(change) <= 0) best = {change, score};
+      return budget_.left > 0;
+    });
+    if (!best.change) return false;
+    nearby_.keep_replicas_of(expert);
+    make(*best.change);
+    return true;
+  }
+
+  /// How many changes those two have made.
+  std::int64_t changes() const { return std::ssize(steps_); }
+
+  /// Takes back all but the first `kept` of those.
+  void undo_to(std::int64_t kept) {
+    for (; changes() > kept; steps_.pop_back()) {
+      slot_change back = steps_.back().change;
+      std::swap(back.out, back.in);
+      state_.apply(back);
+    }
+  }
+
+  /// Goes back to the first table whose busiest rank was within `slack` of the best.
+  void undo_needless_changes(double slack) {
+    double best = peaks().equal;
+    for (const step& made : steps_) best = std::min(best, made.peak_before);
+    undo_to(std::ranges::find_if(steps_, [&](const step& made) { return made.peak_before <= best * slack; }) -
+            steps_.begin());
   }
 
  private:
@@ -76,6 +138,20 @@ class slot_search {
   /// A smaller fall in the squared excess is rounding error.
   static constexpr double least_relief = 1e-13;
 
+  /// Once it has found a change, a look for a better one ends at this share of the budget. In a large table,
+  /// thorough looks would use up the budget on a few changes.
+  static constexpr std::int64_t looks_in_budget = 2048;
+  /// Enough to look at every change of a small table.
+  static constexpr std::int64_t shortest_look = 4096;
+
+  /// Chains pass through nodes, and only a few small ones are ever that full.
+  static constexpr std::size_t longest_chain = 32;
+
+  struct step {
+    slot_change change;
+    double peak_before;
+  };
+
   /// The best change so far: the one whose score is lowest.
   struct choice {
     std::optional<slot_change> change{};
@@ -83,7 +159,10 @@ class slot_search {
   };
 
   std::int32_t experts() const { return static_cast<std::int32_t>(problem_.loads.size()); }
-  bool can_spare(std::int32_t expert) const { return state_.replicas(expert) > problem_.min_replicas; }
+  void make(const slot_change& change) {
+    steps_.push_back({change, peaks().equal});
+    state_.apply(change);
+  }
 
   double excess(load_sums sums) const {
     const rank_load load = aim_.nearest == any_load ? rank_load{sums.equal, 0} : sums.load();
@@ -120,35 +199,34 @@ class slot_search {
            (change.swaps() ? added(change.partner, change.in, change.out) : 0);
   }
 
-  /// Offers the changes that take `expert` off `rank` or give it one more slot, while `offer` returns true.
-  template <class Offer>
-  void offer_changes(std::int32_t expert, const std::vector<int>& ranks, const Offer& offer) const {
-    for (const int rank : ranks) {
-      // From the next rank on, so that a search which is cut short does not always burden the first ranks.
-      for (int step = 1; step < std::ssize(table()); ++step) {
-        const int partner = (rank + step) % static_cast<int>(table().size());
-        for (const std::int32_t other : table()[partner]) {
-          if (other != expert && !offer({rank, expert, other, partner})) return;
-        }
-      }
-      for (std::int32_t other = 0; other < experts() && can_spare(expert); ++other) {
-        if (other != expert && !offer({rank, expert, other})) return;
-      }
+  /// In nodes with no slot to spare, a remedy may take a chain of changes. This moves a fault to an expert
+  /// that has not had it yet. False if it cannot.
+  bool pass_on_a_fault(std::set<std::int32_t>& passed_on, std::int64_t effort) {
+    for (std::int32_t expert = 0; expert < experts(); ++expert) {
+      if (state_.faults(expert) == 0) continue;
+      const std::optional<slot_change> found = best_remedy(expert, effort, [&](const slot_change& change) {
+        return !passed_on.contains(change.in == expert ? change.out : change.in) &&
+               state_.added_faults(change) == 0 &&
+               state_.faults_after(change, expert) < state_.faults(expert);
+      });
+      if (!found) continue;
+      passed_on.insert(expert);
+      state_.apply(*found);
+      return true;
     }
-    for (int rank = 0; rank < std::ssize(table()); ++rank) {
-      for (const std::int32_t other : table()[rank]) {
-        if (other != expert && can_spare(other) && !offer({rank, other, expert})) return;
-      }
-    }
+    return false;
   }
 
-  std::optional<slot_change> best_remedy(std::int32_t expert, search_budget budget) {
+  template <class Helps>
+  std::optional<slot_change> best_remedy(std::int32_t expert, std::int64_t effort, const Helps& helps) {
     choice best;
-    offer_changes(expert, state_.crowded_ranks(expert), [&](const slot_change& change) {
-      const std::pair<double, double> score(added_transfers(change), added_excess(change, budget));
-      if (score < best.score && state_.added_faults(change) < 0) best = {change, score};
-      return budget.left > 0 || !best.change;
-    });
+    nearby_.sort_lightest_first();
+    const auto weigh = [&](const slot_change& change, search_budget& look) {
+      const std::pair<double, double> score(added_transfers(change), added_excess(change, look));
+      if (score < best.score && helps(change)) best = {change, score};
+    };
+    nearby_.look_around(state_.crowded_ranks(expert), {&expert, 1}, effort, weigh,
+                        [&](std::int64_t /*spent*/) { return best.change.has_value(); });
     return best.change;
   }
 
@@ -156,25 +234,25 @@ class slot_search {
     // So that a change which moves no weights is worth more than one that moves some, but not without limit.
     constexpr double least_price = 0.5;
     choice best;
-    const std::vector<int> only{rank};
-    for (const std::int32_t expert : table()[rank]) {
-      offer_changes(expert, only, [&](const slot_change& change) {
-        const double added = added_excess(change, budget_);
-        if (added < -least_relief) {
-          const std::pair score(added / std::max<double>(least_price, added_transfers(change)), added);
-          if (score < best.score && state_.added_faults(change) <= 0) best = {change, score};
-        }
-        return budget_.left > 0;
-      });
-    }
+    const auto weigh = [&](const slot_change& change, search_budget& look) {
+      const double added = added_excess(change, look);
+      if (added >= -least_relief) return;
+      const std::pair score(added / std::max<double>(least_price, added_transfers(change)), added);
+      if (score < best.score && state_.added_faults(change) <= 0) best = {change, score};
+    };
+    const auto may_stop = [&](std::int64_t spent) { return best.change || spent >= budget_.left; };
+    budget_.spend(nearby_.look_around({&rank, 1}, table()[rank], look_, weigh, may_stop));
     return best.change;
   }
 
   const balance_problem& problem_;
   editable_table state_;
+  nearby_changes nearby_{problem_, state_};
   search_budget budget_;
+  std::int64_t look_;
   slot_table loaded_;
   rank_load aim_;
+  std::vector<step> steps_;
 };
 
 }  // namespace hmoe::detail
