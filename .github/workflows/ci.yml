@@ -13,7 +13,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        stages: ["", "mpich asan tsan headers", "packages models"]
+        stages: ["", "mpich asan tsan headers", "packages models simulated"]
     runs-on: ubuntu-24.04
     # The image has nvcc and NCCL, so the CUDA code is compiled and linted. Its tests skip without a GPU.
     container:
