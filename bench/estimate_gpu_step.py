@@ -42,7 +42,20 @@ def last_step(launches: list[Launch]) -> list[Launch]:
 
 def run(simulator: str, ranks: int, command: list[str]) -> list[list[Launch]]:
     """Each rank's launches in the second of two steps."""
-    two_steps = ["--device", "cuda", "--algorithm", "auto", "-w", "0", "-n", "2", "-c", "0", "--timeout", "3600"]
+    two_steps = [
+        "--device",
+        "cuda",
+        "--algorithm",
+        "auto",
+        "-w",
+        "0",
+        "-n",
+        "2",
+        "-c",
+        "0",
+        "--timeout",
+        "3600",
+    ]
     ended = subprocess.run(
         [simulator, "mpirun", "--tag-output", "-n", str(ranks), *command, *two_steps],
         env=os.environ | {"CUDASIM_COST": "1"},

@@ -6,10 +6,10 @@
     simulate.py scaling PICTURE          a step's time against the ranks; needs matplotlib
     simulate.py run RANKS WORK:SIZE...   any work of simulated/main.cpp
 
-The model is a full fat tree of nodes of 8 ranks. Each node has one network card of 400 Gbit/s, and a message between
-nodes takes 2 us more. Inside a node a message takes 0.3 us, and moves at 20 GB/s. Posting a send takes its rank 0.3 us.
-It leaves out all computing and copying, even through windows, which flatters hierarchy; and congestion beyond fair
-sharing, noise, and GPUs. Every result is checked.
+The model is a full fat tree of nodes of 8 ranks. Each node has one network card of 400 Gbit/s, and a
+message between nodes takes 2 us more. Inside a node a message takes 0.3 us, and moves at 20 GB/s. Posting a
+send takes its rank 0.3 us. It leaves out all computing and copying, even through windows, which flatters
+hierarchy; and congestion beyond fair sharing, noise, and GPUs. Every result is checked.
 """
 
 import argparse
@@ -29,7 +29,9 @@ SWITCH_NODES = 16
 RANK_COUNTS = [16, 32, 64, 128, 256, 512, 1024]
 SCHEMES = ["flat", "rail", "leader"]
 KIB = 1024
-EXPERT_FLOATS = 64 * KIB  # large enough for its bytes to count, and small enough for 1,024 ranks in one process
+EXPERT_FLOATS = (
+    64 * KIB
+)  # large enough for its bytes to count, and small enough for 1,024 ranks in one process
 MOST_BYTES = 1 << 30  # in all ranks' send buffers together: 16 MiB each on 64 ranks
 
 SETTINGS = {
@@ -64,7 +66,9 @@ def build() -> None:
     wrapped = re.findall(r"__wrap_(\w+)", (SOURCES / "shim.cpp").read_text())
     flags = ["-std=c++20", "-O1", "-DSMPI_NO_OVERRIDE_MALLOC", f"-I{ROOT}/include", f"-I{ROOT}/bench"]
     wraps = [f"-Wl,--wrap={name}" for name in wrapped]
-    subprocess.run(["smpicxx", *flags, *map(str, SOURCES.glob("*.cpp")), *wraps, "-o", str(PROGRAM)], check=True)
+    subprocess.run(
+        ["smpicxx", *flags, *map(str, SOURCES.glob("*.cpp")), *wraps, "-o", str(PROGRAM)], check=True
+    )
 
 
 def platform(nodes: int) -> str:
@@ -125,7 +129,10 @@ def print_costs(ranks: int) -> None:
     print(f"| simulated, on {ranks} ranks | figure | times, us |\n|---|---|---|")
     for text, (ours, other) in pairs.items():
         print(f"| {text} | {found[ours] / found[other]:.2f} | {found[ours]:.1f} and {found[other]:.1f} |")
-    for call, text in (("move", "sends to other nodes in move_experts"), ("sum", "receives from them in sum_replicas")):
+    for call, text in (
+        ("move", "sends to other nodes in move_experts"),
+        ("sum", "receives from them in sum_replicas"),
+    ):
         copies, time = found[f"{replicas}:{call}:copies"], found[f"{replicas}:{call}"]
         print(f"| the most copies of an expert that a rank {text} | {copies:.0f} | {time:.1f} |")
     print(f"| notices after one rank is lost | {found['notices:1']:.0f} | |")
@@ -133,7 +140,9 @@ def print_costs(ranks: int) -> None:
 
 def print_schedules(ranks: int) -> None:
     names = [*SCHEMES, "auto", "calibrated"]
-    print(f"| bytes a pair; simulated us on {ranks} ranks | {' | '.join(names)} |\n|{'---|' * (1 + len(names))}")
+    print(
+        f"| bytes a pair; simulated us on {ranks} ranks | {' | '.join(names)} |\n|{'---|' * (1 + len(names))}"
+    )
     size = 16
     while size * ranks * ranks <= MOST_BYTES:
         found = simulate(ranks, [f"{name}:{size}" for name in names])
@@ -150,14 +159,25 @@ def draw_scaling(picture: Path, most_ranks: int) -> None:
             "direct:1": "hmoe, direct",
             "counts-then-rows:1": "MPI: counts, then rows",
         },
-        "all ranks share one token": {"shared:1": "hmoe, shared", "allreduce:1": "MPI: all-reduce by leaders", "rail-allreduce:1": "MPI: all-reduce by rails"},
+        "all ranks share one token": {
+            "shared:1": "hmoe, shared",
+            "allreduce:1": "MPI: all-reduce by leaders",
+            "rail-allreduce:1": "MPI: all-reduce by rails",
+        },
     }
     counts = [ranks for ranks in RANK_COUNTS if ranks <= most_ranks]
     figure = Figure(figsize=(8, 3.6), layout="constrained")
-    for axes, (title, lines) in zip(figure.subplots(1, len(panels), squeeze=False, sharey=True)[0], panels.items(), strict=True):
+    for axes, (title, lines) in zip(
+        figure.subplots(1, len(panels), squeeze=False, sharey=True)[0], panels.items(), strict=True
+    ):
         for work, label in lines.items():
             times = [simulate(ranks, [work])[work] for ranks in counts]
-            print(label, *(f"{ranks}: {time:.1f} us" for ranks, time in zip(counts, times, strict=True)), sep="; ", flush=True)
+            print(
+                label,
+                *(f"{ranks}: {time:.1f} us" for ranks, time in zip(counts, times, strict=True)),
+                sep="; ",
+                flush=True,
+            )
             axes.plot(counts, times, ".-" if "hmoe" in label else ".--", label=label)
         axes.set_xscale("log", base=2)
         axes.set_xticks(counts, list(map(str, counts)))

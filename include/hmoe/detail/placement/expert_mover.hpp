@@ -5,8 +5,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <span>
-#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -14,6 +12,7 @@
 #include <hmoe/detail/comm/rank_context.hpp>
 #include <hmoe/detail/core/rows.hpp>
 #include <hmoe/detail/core/steps.hpp>
+#include <hmoe/detail/placement/expert_copies.hpp>
 #include <hmoe/detail/placement/slot_map.hpp>
 
 namespace hmoe::detail {
@@ -29,53 +28,34 @@ struct list_terms {
   }
 };
 
-/// A placement with this rank's rows of it.
-struct slot_rows {
-  const placement& where;
-  matrix_view<std::byte> rows;
-};
-
 /// Every rank walks all experts in the same order, so messages between two ranks match.
 template <class Backend>
 class expert_mover {
  public:
   explicit expert_mover(rank_context<Backend>& ranks)
-      : context_(ranks), views_(ranks.peers(), Backend::host_can_read) {}
+      : context_(ranks), copier_(ranks), views_(ranks.peers(), Backend::host_can_read) {}
 
   void move(Backend& on, const slot_rows& from, const slot_rows& to) {
-    list_holders(from, sources_);
-    list_holders(to, targets_);
-    views_.between_agreements([&] { spread(on, to.where.experts(), to.rows.columns); });
+    list_holders(context_.nodes(), context_.rank(), from, sources_);
+    list_holders(context_.nodes(), context_.rank(), to, targets_);
+    views_.between_agreements(
+        [&] { copier_.copy(on, sources_, targets_, to.where.experts(), to.rows.columns); });
   }
 
   void sum(Backend& on, const slot_rows& from, const slot_rows& to, element_type type) {
-    list_holders(from, sources_);
-    list_holders(to, targets_);
+    list_holders(context_.nodes(), context_.rank(), from, sources_);
+    list_holders(context_.nodes(), context_.rank(), to, targets_);
     views_.between_agreements([&] {
       reduce(on, to.rows.columns / size_of(type), type);
-      spread(on, to.where.experts(), to.rows.columns);
+      copier_.copy(on, sources_, targets_, to.where.experts(), to.rows.columns);
     });
   }
 
  private:
-  static constexpr int within_nodes = -1;  // as a round
   static constexpr std::int64_t wide_element_bytes = sizeof(float);
 
-  struct holder {
-    std::int32_t expert;
-    int node;
-    int rank;
-    std::int32_t slot;
-    std::byte* row;        // on this rank only
-    bool partial = false;  // a sum in scratch space
-    bool wide = false;     // in float32
-  };
-  using holders = std::span<const holder>;
-  struct hop {
-    int round;
-    const holder* from;
-    const holder* to;
-  };
+  using holder = slot_holder;
+  using holders = slot_holders;
   struct planned_sum {
     holders group;
     holder total;
@@ -85,90 +65,6 @@ class expert_mover {
     matrix_view<std::byte> wide_terms;  // partial sums in float32, added last
     holder total;
   };
-
-  void list_holders(const slot_rows& table, std::vector<holder>& list) const {
-    list.clear();
-    for (int rank = 0; rank < context_.size(); ++rank) {
-      std::int32_t slot = 0;
-      for (const std::int32_t expert : table.where.experts_of(rank)) {
-        list.push_back({expert, context_.nodes().node_of(rank), rank, slot,
-                        rank == context_.rank() ? table.rows.row(slot) : nullptr});
-        ++slot;
-      }
-    }
-    std::ranges::sort(list, {}, [](const holder& h) { return std::tuple(h.expert, h.node, h.rank, h.slot); });
-  }
-
-  static holders of_expert(holders all, std::int32_t expert) {
-    return std::ranges::equal_range(all, expert, {}, &holder::expert);
-  }
-  static holders in_node(holders all, int node) {
-    return std::ranges::equal_range(all, node, {}, &holder::node);
-  }
-
-  void pass(message_list& messages, const holder& from, int to_rank, std::byte* to_row,
-            std::int64_t bytes) const {
-    if (from.rank == to_rank && from.row == to_row) return;  // it stays where it is
-    if (from.rank == context_.rank()) messages.send(to_rank, from.row, bytes);
-    if (to_rank == context_.rank()) messages.receive(from.rank, to_row, bytes);
-  }
-
-  /// First to one target in each node that lacks the expert, and then within the nodes.
-  void spread(Backend& on, std::int32_t experts, std::int64_t bytes) {
-    hops_.clear();
-    int last_round = 0;
-    for (std::int32_t expert = 0; expert < experts; ++expert)
-      last_round = std::max(last_round, list_hops(of_expert(sources_, expert), of_expert(targets_, expert)));
-    const auto exchange = [&](int round) {
-      message_list& messages = context_.messages();
-      for (const hop& one : hops_) {
-        if (one.round == round) pass(messages, *one.from, one.to->rank, one.to->row, bytes);
-      }
-      context_.exchange(on);
-    };
-    for (int round = 0; round <= last_round; ++round) exchange(round);
-    exchange(within_nodes);
-  }
-
-  /// Of one expert, those that this rank takes part in. In each round, all that have it send it to one more
-  /// node. Gives the last round.
-  int list_hops(holders sources, holders targets) {
-    const auto list = [&](int round, const holder& from, const holder& to) {
-      if (from.rank == context_.rank() || to.rank == context_.rank()) hops_.push_back({round, &from, &to});
-    };
-    reached_.clear();
-    int round = 0;
-    std::size_t senders = sources.size();
-    std::size_t next_sender = 0;
-    for (const holder& target : targets) {
-      const holders near = in_node(sources, target.node);
-      const holder& first_here = in_node(targets, target.node).front();
-      if (!near.empty() || &target != &first_here) {
-        list(within_nodes, near.empty() ? first_here : *nearest(near, target), target);
-        continue;
-      }
-      if (next_sender == senders) {
-        ++round;
-        senders *= 2;
-        next_sender = 0;
-      }
-      const std::size_t sender = next_sender++;
-      // Starting at another source for other targets spreads the sends of many experts.
-      list(round,
-           sender < sources.size() ? sources[(sender + targets.back().node) % sources.size()]
-                                   : *reached_[sender - sources.size()],
-           target);
-      reached_.push_back(&target);
-    }
-    return round;
-  }
-
-  static const holder* nearest(holders near, const holder& target) {
-    const holders own = std::ranges::equal_range(near, target.rank, {}, &holder::rank);
-    const auto same_slot = std::ranges::lower_bound(own, target.slot, {}, &holder::slot);
-    if (same_slot != own.end() && same_slot->slot == target.slot) return &*same_slot;
-    return own.empty() ? &near.front() : &own.front();
-  }
 
   /// Replaces each expert's sources by their sum, in its first target: first within each node, and then two
   /// by two.
@@ -279,18 +175,18 @@ class expert_mover {
     matrix_view<std::byte> wide_terms = rows(wide_count, width * wide_element_bytes);
     for (const holder& term : sum.group) {
       matrix_view<std::byte>& list = term.wide ? wide_terms : terms;
-      pass(messages, term, sum.total.rank, list.slice(list.rows++, 1).data, list.columns);
+      pass_row(messages, context_.rank(), term, sum.total.rank, list.slice(list.rows++, 1).data,
+               list.columns);
     }
     if (mine) sums_.push_back({terms, wide_terms, sum.total});
   }
 
   rank_context<Backend>& context_;
+  expert_copier<Backend> copier_;
   callers_memory views_;
   std::vector<holder> sources_;
   std::vector<holder> targets_;
   std::vector<holder> reduced_;
-  std::vector<hop> hops_;
-  std::vector<const holder*> reached_;  // the nodes that one expert has been sent to so far
   std::vector<planned_sum> planned_;
   std::vector<pending_sum> sums_;
 };
