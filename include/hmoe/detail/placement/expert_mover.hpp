@@ -1,17 +1,18 @@
 // Moves a row per slot from one placement to another, or sums it over replicas. An expert crosses the network
-// once per node either way.
+// once per node either way, along a binary tree, so that no rank handles more than about log2(nodes) copies.
 #pragma once
 
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <span>
-#include <tuple>
+#include <utility>
 #include <vector>
 
+#include <hmoe/detail/comm/callers_memory.hpp>
 #include <hmoe/detail/comm/rank_context.hpp>
 #include <hmoe/detail/core/rows.hpp>
 #include <hmoe/detail/core/steps.hpp>
+#include <hmoe/detail/placement/expert_copies.hpp>
 #include <hmoe/detail/placement/slot_map.hpp>
 
 namespace hmoe::detail {
@@ -27,131 +28,103 @@ struct list_terms {
   }
 };
 
-/// A placement with this rank's rows of it.
-struct slot_rows {
-  const placement& where;
-  matrix_view<std::byte> rows;
-};
-
 /// Every rank walks all experts in the same order, so messages between two ranks match.
 template <class Backend>
 class expert_mover {
  public:
-  explicit expert_mover(rank_context<Backend>& ranks) : context_(ranks) {}
+  explicit expert_mover(rank_context<Backend>& ranks)
+      : context_(ranks), copier_(ranks), views_(ranks.peers(), Backend::host_can_read) {}
 
   void move(Backend& on, const slot_rows& from, const slot_rows& to) {
-    list_holders(from, sources_);
-    list_holders(to, targets_);
-    spread(on, to.where.experts(), to.rows.columns);
+    list_holders(context_.nodes(), context_.rank(), from, sources_);
+    list_holders(context_.nodes(), context_.rank(), to, targets_);
+    views_.between_agreements(
+        [&] { copier_.copy(on, sources_, targets_, to.where.experts(), to.rows.columns); });
   }
 
   void sum(Backend& on, const slot_rows& from, const slot_rows& to, element_type type) {
-    list_holders(from, sources_);
-    list_holders(to, targets_);
-    scratch_frame frame(context_.scratch());
-    reduce(on, frame, to.where.experts(), to.rows.columns, type, true);
-    reduce(on, frame, to.where.experts(), to.rows.columns, type, false);
-    spread(on, to.where.experts(), to.rows.columns);
+    list_holders(context_.nodes(), context_.rank(), from, sources_);
+    list_holders(context_.nodes(), context_.rank(), to, targets_);
+    views_.between_agreements([&] {
+      reduce(on, to.rows.columns / size_of(type), type);
+      copier_.copy(on, sources_, targets_, to.where.experts(), to.rows.columns);
+    });
   }
 
  private:
-  struct holder {
-    std::int32_t expert;
-    int node;
-    int rank;
-    std::int32_t slot;
-    std::byte* row;     // on this rank only
-    bool wide = false;  // a partial sum in float32
+  static constexpr std::int64_t wide_element_bytes = sizeof(float);
+
+  using holder = slot_holder;
+  using holders = slot_holders;
+  struct planned_sum {
+    holders group;
+    holder total;
   };
-  using holders = std::span<const holder>;
   struct pending_sum {
     matrix_view<std::byte> terms;
     matrix_view<std::byte> wide_terms;  // partial sums in float32, added last
     holder total;
   };
 
-  void list_holders(const slot_rows& table, std::vector<holder>& list) const {
-    list.clear();
-    for (int rank = 0; rank < context_.size(); ++rank) {
-      std::int32_t slot = 0;
-      for (const std::int32_t expert : table.where.experts_of(rank)) {
-        list.push_back({expert, context_.nodes().node_of(rank), rank, slot,
-                        rank == context_.rank() ? table.rows.row(slot) : nullptr});
-        ++slot;
+  /// Replaces each expert's sources by their sum, in its first target: first within each node, and then two
+  /// by two.
+  void reduce(Backend& on, std::int64_t width, element_type type) {
+    scratch_frame partial_sums(context_.scratch());
+    for (bool by_node = true, unfinished = true; unfinished; by_node = false) {
+      reduced_.clear();
+      planned_.clear();
+      unfinished = false;
+      for (holders left = sources_; !left.empty();) {
+        const holders terms = of_expert(left, left.front().expert);
+        left = left.subspan(terms.size());
+        const std::size_t before = reduced_.size();
+        plan_sums(terms, by_node, partial_sums, width, type);
+        unfinished = unfinished || reduced_.size() > before + 1 || reduced_.back().partial;
       }
-    }
-    std::ranges::sort(list, {}, [](const holder& h) { return std::tuple(h.expert, h.node, h.rank, h.slot); });
-  }
-
-  static holders of_expert(holders all, std::int32_t expert) {
-    return std::ranges::equal_range(all, expert, {}, &holder::expert);
-  }
-  static holders in_node(holders all, int node) {
-    return std::ranges::equal_range(all, node, {}, &holder::node);
-  }
-
-  void pass(message_list& messages, const holder& from, int to_rank, std::byte* to_row,
-            std::int64_t bytes) const {
-    if (from.rank == to_rank && from.row == to_row) return;  // it stays where it is
-    if (from.rank == context_.rank()) messages.send(to_rank, from.row, bytes);
-    if (to_rank == context_.rank()) messages.receive(from.rank, to_row, bytes);
-  }
-
-  /// First to one target in each node that lacks the expert, and then within the nodes.
-  void spread(Backend& on, std::int32_t experts, std::int64_t bytes) {
-    for (const bool across_nodes : {true, false}) {
+      scratch_frame frame(context_.scratch());
       message_list& messages = context_.messages();
-      for (std::int32_t expert = 0; expert < experts; ++expert) {
-        const holders sources = of_expert(sources_, expert);
-        const holders targets = of_expert(targets_, expert);
-        for (const holder& target : targets) {
-          const holders near = in_node(sources, target.node);
-          const holder& first_here = in_node(targets, target.node).front();
-          if ((near.empty() && &target == &first_here) != across_nodes) continue;
-          const holder* source = &first_here;
-          if (across_nodes)
-            source = &sources[target.node % sources.size()];
-          else if (!near.empty())
-            source = nearest(near, target);
-          pass(messages, *source, target.rank, target.row, bytes);
-        }
-      }
+      sums_.clear();
+      for (const planned_sum& sum : planned_) collect(messages, frame, sum, width, type);
       context_.exchange(on);
+      add_up(on, frame, width, type);
+      sources_.swap(reduced_);
     }
   }
 
-  static const holder* nearest(holders near, const holder& target) {
-    const holders own = std::ranges::equal_range(near, target.rank, {}, &holder::rank);
-    const auto same_slot = std::ranges::lower_bound(own, target.slot, {}, &holder::slot);
-    if (same_slot != own.end() && same_slot->slot == target.slot) return &*same_slot;
-    return own.empty() ? &near.front() : &own.front();
-  }
-
-  /// Replaces each expert's sources, or those of each of its nodes, by their sum. The last sum is in its
-  /// first target.
-  void reduce(Backend& on, scratch_frame& frame, std::int32_t experts, std::int64_t bytes, element_type type,
-              bool by_node) {
-    message_list& messages = context_.messages();
-    reduced_.clear();
-    sums_.clear();
-    const std::int64_t width = bytes / size_of(type);
-    for (std::int32_t expert = 0; expert < experts; ++expert) {
-      const holder& root = of_expert(targets_, expert).front();
-      for (holders left = of_expert(sources_, expert); !left.empty();) {
-        const holders group = by_node ? in_node(left, left.front().node) : left;
-        left = left.subspan(group.size());
-        // The root's own node sends straight to it, in the second round.
-        if ((group.size() == 1 && !group.front().wide) || (by_node && group.front().node == root.node)) {
-          reduced_.insert(reduced_.end(), group.begin(), group.end());
-          continue;
-        }
-        reduced_.push_back(
-            collect(messages, frame, group, by_node ? group.front() : root, by_node, width, type));
+  /// One round of one expert's sum. What is left of its terms goes to `reduced_`.
+  void plan_sums(holders terms, bool by_node, scratch_frame& partial_sums, std::int64_t width,
+                 element_type type) {
+    const holder& root = of_expert(targets_, terms.front().expert).front();
+    const holders later_nodes = terms.subspan(in_node(terms, terms.front().node).size());
+    const bool on_two_nodes_at_most =
+        later_nodes.empty() || later_nodes.front().node == later_nodes.back().node;
+    if (!by_node && (on_two_nodes_at_most || terms.size() <= 2)) {
+      const bool is_sum = terms.size() > 1 || terms.front().partial;
+      if (is_sum) planned_.push_back({terms, root});
+      reduced_.push_back(is_sum ? root : terms.front());
+      return;
+    }
+    while (!terms.empty()) {
+      const holders group =
+          by_node ? in_node(terms, terms.front().node) : terms.first(std::min<std::size_t>(2, terms.size()));
+      terms = terms.subspan(group.size());
+      // With no tree, the root's own node sends straight to it, which saves a rounding.
+      if (group.size() == 1 || (on_two_nodes_at_most && group.front().node == root.node)) {
+        reduced_.insert(reduced_.end(), group.begin(), group.end());
+        continue;
       }
+      holder total = group.back().node == root.node && !by_node ? group.back() : group.front();
+      total.wide = needs_wide_partial_sums(type);
+      // Terms are copied before they are summed, so a partial sum's row serves again.
+      if (!std::exchange(total.partial, true) && total.rank == context_.rank())
+        total.row = take(partial_sums, width * (total.wide ? wide_element_bytes : size_of(type)));
+      planned_.push_back({group, total});
+      reduced_.push_back(total);
     }
-    context_.exchange(on);
-    add_up(on, frame, width, type);
-    sources_.swap(reduced_);
+  }
+
+  static std::byte* take(scratch_frame& frame, std::int64_t bytes) {
+    return bytes > 0 ? frame.take<std::byte>(bytes, "summing replicas").data : nullptr;
   }
 
   void add_up(Backend& on, scratch_frame& frame, std::int64_t width, element_type type) {
@@ -190,35 +163,31 @@ class expert_mover {
     }
   }
 
-  /// Lists the messages that bring `group` to the rank of `total`, and there its sum. A partial sum gets a
-  /// row of scratch.
-  holder collect(message_list& messages, scratch_frame& frame, holders group, holder total, bool partial,
-                 std::int64_t width, element_type type) {
-    const bool mine = total.rank == context_.rank();
-    const auto take = [&](std::int64_t bytes) {
-      return mine && bytes > 0 ? frame.take<std::byte>(bytes, "summing replicas").data : nullptr;
+  /// Lists the messages that bring a sum's terms to the rank of its total, and there the sum.
+  void collect(message_list& messages, scratch_frame& frame, const planned_sum& sum, std::int64_t width,
+               element_type type) {
+    const bool mine = sum.total.rank == context_.rank();
+    const auto rows = [&](std::int64_t count, std::int64_t bytes) {
+      return matrix_view<std::byte>{mine ? take(frame, count * bytes) : nullptr, 0, bytes};
     };
-    const std::int64_t bytes = width * size_of(type);
-    const std::int64_t wide_bytes = width * std::int64_t{sizeof(float)};
-    if (partial) {
-      total.wide = needs_wide_partial_sums(type);
-      total.row = take(total.wide ? wide_bytes : bytes);
-    }
-    const std::int64_t wide_count = std::ranges::count(group, true, &holder::wide);
-    matrix_view<std::byte> terms{take((std::ssize(group) - wide_count) * bytes), 0, bytes};
-    matrix_view<std::byte> wide_terms{take(wide_count * wide_bytes), 0, wide_bytes};
-    for (const holder& term : group) {
+    const std::int64_t wide_count = std::ranges::count(sum.group, true, &holder::wide);
+    matrix_view<std::byte> terms = rows(std::ssize(sum.group) - wide_count, width * size_of(type));
+    matrix_view<std::byte> wide_terms = rows(wide_count, width * wide_element_bytes);
+    for (const holder& term : sum.group) {
       matrix_view<std::byte>& list = term.wide ? wide_terms : terms;
-      pass(messages, term, total.rank, list.slice(list.rows++, 1).data, list.columns);
+      pass_row(messages, context_.rank(), term, sum.total.rank, list.slice(list.rows++, 1).data,
+               list.columns);
     }
-    if (mine) sums_.push_back({terms, wide_terms, total});
-    return total;
+    if (mine) sums_.push_back({terms, wide_terms, sum.total});
   }
 
   rank_context<Backend>& context_;
+  expert_copier<Backend> copier_;
+  callers_memory views_;
   std::vector<holder> sources_;
   std::vector<holder> targets_;
   std::vector<holder> reduced_;
+  std::vector<planned_sum> planned_;
   std::vector<pending_sum> sums_;
 };
 

@@ -142,14 +142,14 @@ struct decode_value {
   __device__ void operator()(std::int64_t i) const {
     const auto [row, column] = split_index(i, job.output.width);
     using code = typename Format::code;
-    const float value = formats::times(code::decode(code_at<code>(job.source.codes.row(row), column)),
-                                       job.scale<Format>(row, column / Format::block));
+    const float meaning = code::decode(code_at<code>(job.source.codes.row(row), column));
+    const float scale = job.scale<Format>(row, column / Format::block);
     if (job.output.type == element_type::f32)
-      job.output.row<float>(row)[column] = value;
+      job.output.row<float>(row)[column] = decoded_value<float>(meaning, scale);
     else if (job.output.type == element_type::f16)
-      job.output.row<float16>(row)[column] = float16(value);
+      job.output.row<float16>(row)[column] = float16(decoded_value<float16>(meaning, scale));
     else
-      job.output.row<bfloat16>(row)[column] = bfloat16(value);
+      job.output.row<bfloat16>(row)[column] = bfloat16(decoded_value<bfloat16>(meaning, scale));
   }
 };
 

@@ -143,9 +143,11 @@ void dispatch_engine<Backend>::move_experts(const hmoe::placement& from, const a
     checks.token_order(name, rows, std::ssize(where.experts_of(rank())), to_rows.columns);
     return slot_rows{where, rows.bytes()};
   };
-  const slot_rows targets = checked("to_rows", to, to_rows);
-  const slot_rows sources = checked("from_rows", from, from_rows);
-  detail::move_experts(state_->idle_parts().ranks, state_->experts(), sources, targets, summed ? std::optional(to_rows.type) : std::nullopt);
+  state_->parts().ranks.peers().counting_refusal([&] {
+    const slot_rows targets = checked("to_rows", to, to_rows);
+    const slot_rows sources = checked("from_rows", from, from_rows);
+    detail::move_experts(state_->idle_parts().ranks, state_->experts(), sources, targets, summed ? std::optional(to_rows.type) : std::nullopt);
+  });
 }
 
 template <class Backend>
