@@ -116,7 +116,7 @@ endif()
 if(hmoe_has_CUDA)
   add_executable(hmoe-test-header-only-cuda EXCLUDE_FROM_ALL)
   hmoe_set_up_test(hmoe-test-header-only-cuda cuda USE HEADER_ONLY
-    SOURCES dispatch/fp8_test.cpp dispatch/layer_test.cpp support/gpu_main.cpp)
+    SOURCES dispatch/formats_test.cpp dispatch/layer_test.cpp support/gpu_main.cpp)
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS mpi/*.cpp)

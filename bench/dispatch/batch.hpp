@@ -49,7 +49,8 @@ struct token_batch {
     return all.slice(0, settings.tokens_of(context.rank()));
   }
   routing chosen() const {
-    return {live(ids.matrix(settings.top_k)), live(weights.matrix(settings.top_k)), nullptr, settings.step_bound ? settings.tokens : 0};
+    return {live(ids.matrix(settings.top_k)), live(weights.matrix(settings.top_k)), nullptr,
+            settings.step_bound ? settings.tokens : 0};
   }
   matrix_view<T> rows(const buffer<T>& of) const { return of.matrix(settings.hidden); }
 

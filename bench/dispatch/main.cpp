@@ -40,10 +40,14 @@ void add_flags(tool& command, layer_settings& settings, std::string& model) {
       ->check(up_to(limits::rows, 0))
       ->capture_default_str();
   CLI::Option* const first_rank =
-      flags.add_option("--first-rank-tokens", settings.first_rank_tokens, "Rank 0's, if it has fewer")->check(up_to(limits::rows, 0));
+      flags.add_option("--first-rank-tokens", settings.first_rank_tokens, "Rank 0's, if it has fewer")
+          ->check(up_to(limits::rows, 0));
   CLI::Option* const max_tokens =
-      flags.add_option("--max-tokens", settings.max_tokens, "The dispatcher's bound, if it is above --tokens")->check(up_to(limits::rows));
-  flags.add_flag("--step-bound", settings.step_bound, "Give each step --tokens as a bound of its own")->needs(max_tokens);
+      flags
+          .add_option("--max-tokens", settings.max_tokens, "The dispatcher's bound, if it is above --tokens")
+          ->check(up_to(limits::rows));
+  flags.add_flag("--step-bound", settings.step_bound, "Give each step --tokens as a bound of its own")
+      ->needs(max_tokens);
   const std::map<std::string, std::string> types{{"bfloat16", "bf16"}, {"fp16", "f16"}, {"float16", "f16"},
                                                  {"half", "f16"},      {"fp32", "f32"}, {"float32", "f32"},
                                                  {"float", "f32"}};
@@ -83,7 +87,8 @@ void add_flags(tool& command, layer_settings& settings, std::string& model) {
                                    .add_option("--expert-width", settings.expert_width,
                                                "Also time a layer of real experts of this inner width")
                                    ->check(up_to(limits::width))
-                                   ->excludes("--fixed", "--graph")->excludes(first_rank, max_tokens);
+                                   ->excludes("--fixed", "--graph")
+                                   ->excludes(first_rank, max_tokens);
   flags.add_option("--parts", settings.parts, "Pipeline the layer in this many parts")
       ->check(CLI::Range(1, most_parts))
       ->needs(experts);
@@ -132,7 +137,8 @@ void check_mpi_rival(const std::string& name, const layer_settings& settings, co
   if (job.transport != "mpi" || job.on_gpu())
     refuse("--algorithm ", name, " is plain MPI on the host; it needs --transport mpi and --device host.");
   if (settings.quantizes()) refuse("--algorithm ", name, " does not quantise; use --dtype bf16, f16 or f32.");
-  if (settings.first_rank_tokens != settings.tokens) refuse("--algorithm ", name, " cannot have --first-rank-tokens.");
+  if (settings.first_rank_tokens != settings.tokens)
+    refuse("--algorithm ", name, " cannot have --first-rank-tokens.");
   if (settings.backward) refuse("--algorithm ", name, " has no backward pass; compare with baseline.");
 }
 
@@ -152,8 +158,10 @@ void complete(layer_settings& settings, const std::string& model, const job_sett
   if (const std::int64_t most = limits::rows / settings.top_k; settings.tokens > most)
     refuse("--tokens is ", settings.tokens, "; it must be from 0 to ", most, ".");
   if (settings.max_tokens == 0) settings.max_tokens = settings.tokens;
-  if (settings.max_tokens < settings.tokens) refuse("--max-tokens is ", settings.max_tokens, ", less than --tokens.");
-  if (settings.first_rank_tokens > settings.tokens) refuse("--first-rank-tokens is ", settings.first_rank_tokens, ", more than --tokens.");
+  if (settings.max_tokens < settings.tokens)
+    refuse("--max-tokens is ", settings.max_tokens, ", less than --tokens.");
+  if (settings.first_rank_tokens > settings.tokens)
+    refuse("--first-rank-tokens is ", settings.first_rank_tokens, ", more than --tokens.");
   if (settings.first_rank_tokens < 0) settings.first_rank_tokens = settings.tokens;
   if (settings.first_rank_tokens != settings.tokens && settings.path() == dispatch_path::shared)
     refuse("--path shared gives all ranks the same tokens, so it cannot have --first-rank-tokens.");

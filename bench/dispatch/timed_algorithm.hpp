@@ -96,11 +96,12 @@ class timed_algorithm {
                                   .path = settings_.path(),
                                   .format = settings_.format(),
                                   .combine_format = settings_.combine_format(),
- .max_tokens = settings_.step_bound ? settings_.tokens : 0,
- .on_gpus = !runs_on_host<executor>});
+                                  .max_tokens = settings_.step_bound ? settings_.tokens : 0,
+                                  .on_gpus = !runs_on_host<executor>});
     };
     options.max_inbox_rows = std::max<std::int64_t>(1, std::ranges::max(predict().rank_rows));
-    // With one choice, the replica that a step picks without counting depends on a weight, which the query lacks.
+    // With one choice, the replica that a step picks without counting depends on a weight, which the query
+    // lacks.
     if (settings_.top_k == 1 && settings_.replicas > 0 && settings_.path() != dispatch_path::planned)
       options.max_inbox_rows = std::max<std::int64_t>(1, context_.size() * settings_.tokens);
     auto moe = context_.template make_dispatcher<T>(batch_.exec, options);

@@ -48,7 +48,9 @@ layer_traffic traffic_of(const routing_case& input, const batch_results& results
       dispatcher_options_for(input, results, question.hidden, question.order, question.path, exchange);
   if (question.dtype == "f32") return dispatch_traffic<float>(options, ids_of_rank, {.path = question.path});
   return dispatch_traffic<bfloat16>(
-      options, ids_of_rank, {.path = question.path, .format = question.dtype == "fp8" ? row_format::fp8 : row_format::none});  // float16 is as wide
+      options, ids_of_rank,
+      {.path = question.path,
+       .format = question.dtype == "fp8" ? row_format::fp8 : row_format::none});  // float16 is as wide
 }
 
 /// The most bytes that one node sends or receives, which bounds the time on full-duplex links.

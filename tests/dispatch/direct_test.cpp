@@ -75,8 +75,9 @@ TEST_F(Direct, BadInputOnOneRankFailsAllAndLeavesItUsable) {
       if (culprit) moe.refuse_dispatch("no such layer.", coded_rows{.format = row_format::nvfp4});
       moe.dispatch(good.chosen(), quantize(good.x.matrix(1), row_format::nvfp4));
     }));
-    EXPECT_TRUE(refuses({"on rank 2", "tokens has the shape [3, 1]"},
-                        [&] { moe.dispatch(good.chosen(), quantize((culprit ? too_many : good).x.matrix(1), row_format::fp8)); }));
+    EXPECT_TRUE(refuses({"on rank 2", "tokens has the shape [3, 1]"}, [&] {
+      moe.dispatch(good.chosen(), quantize((culprit ? too_many : good).x.matrix(1), row_format::fp8));
+    }));
     EXPECT_TRUE(fails_with(errc::disagreement, {"tag", "7 on rank 2"},
                            [&] { good.send(moe, path::direct, culprit ? 7 : 0); }));
     good.check(moe);

@@ -14,18 +14,20 @@ namespace hmoe {
 template <element T, executor Executor>
 class dispatcher;
 
-/// What a dispatch may be given after its tokens: `tag`, `rows`, or `{rows, tag}`. `Row` is the inbox's element type.
+/// What a dispatch may be given after its tokens: `tag`, `rows`, or `{rows, tag}`. `Row` is the inbox's
+/// element type.
 template <class Row>
 class dispatch_extras {
  public:
-  /// `tag` tells apart the layers that share a dispatcher: ranks that give different tags fail together. A plan
-  /// that has been made keeps its own.
+  /// `tag` tells apart the layers that share a dispatcher: ranks that give different tags fail together. A
+  /// plan that has been made keeps its own.
   dispatch_extras(std::uint32_t tag = 0) : tag_(tag) {}
 
-  /// The rows arrive in this matrix of the caller's, which a backward pass can keep, and the inbox shows that.
+  /// The rows arrive in this matrix of the caller's, which a backward pass can keep, and the inbox shows
+  /// that.
   ///
-  /// It has `plan.inbox_rows()` rows. If the call makes the plan it may have more, and too few are an overflow.
-  /// Quantised rows need `coded_row_bytes` columns, no gaps, and an alignment of 16 bytes.
+  /// It has `plan.inbox_rows()` rows. If the call makes the plan it may have more, and too few are an
+  /// overflow. Quantised rows need `coded_row_bytes` columns, no gaps, and an alignment of 16 bytes.
   dispatch_extras(matrix_view<Row> rows, std::uint32_t tag = 0) : rows_(rows), tag_(tag) {}
 
  private:
@@ -36,7 +38,8 @@ class dispatch_extras {
   std::uint32_t tag_;
 };
 
-/// The format in which a combine sends the partial sums that cross the network. Give a `row_format` in its place.
+/// The format in which a combine sends the partial sums that cross the network. Give a `row_format` in its
+/// place.
 template <executor Executor>
 class sum_format {
   using backend = typename Executor::backend_type;

@@ -70,43 +70,49 @@ class dispatcher {
   ~dispatcher() = default;
 
   /// @name Dispatch
-  /// `tokens` are `[tokens, hidden]`; or `quantize(tokens, format)`, which is done on the way out; or `coded_rows`,
-  /// which travel as they are. The last two give an inbox of bytes, whose `coded()` has the parts, and refuse
-  /// `weighting::input`. Each dispatch needs a free inbox.
+  /// `tokens` are `[tokens, hidden]`; or `quantize(tokens, format)`, which is done on the way out; or
+  /// `coded_rows`, which travel as they are. The last two give an inbox of bytes, whose `coded()` has the
+  /// parts, and refuse `weighting::input`. Each dispatch needs a free inbox.
   /// @{
 
-  /// Sends each token to its experts, and gives the rows that arrive here, with the plan that brings them back.
+  /// Sends each token to its experts, and gives the rows that arrive here, with the plan that brings them
+  /// back.
   ///
-  /// A small step takes one trip. With exact sizes the ranks first count a large one, and the call blocks for one
-  /// small read-back. Bad input or unequal tags on any rank throw on all, and leave the object usable. So does an
-  /// overflow, here or in the next call that brings rows back. With fixed sizes, bad ids and overflows go to
-  /// `status()`; on a GPU, so do a peer's bad arguments and unequal tags. The first call may allocate, so it cannot be
-  /// captured in a graph.
+  /// A small step takes one trip. With exact sizes the ranks first count a large one, and the call blocks for
+  /// one small read-back. Bad input or unequal tags on any rank throw on all, and leave the object usable. So
+  /// does an overflow, here or in the next call that brings rows back. With fixed sizes, bad ids and
+  /// overflows go to `status()`; on a GPU, so do a peer's bad arguments and unequal tags. The first call may
+  /// allocate, so it cannot be captured in a graph.
   template <detail::expert_id Id, detail::tokens_of<T> Tokens = plain_tokens>
-  inbox<row_of<Tokens>> dispatch(const basic_routing<Id>& chosen, const Tokens& tokens, const extras<Tokens>& also = {}) {
+  inbox<row_of<Tokens>> dispatch(const basic_routing<Id>& chosen, const Tokens& tokens,
+                                 const extras<Tokens>& also = {}) {
     return send<path::direct>(chosen, tokens, also, false).template arrivals<row_of<Tokens>>();
   }
 
-  /// Gives a row for each token, with its choices beside it, and otherwise works as `dispatch`. The experts apply the
-  /// weights and sum each row's choices, so it refuses `weighting::input` and `summation::by_choice`.
+  /// Gives a row for each token, with its choices beside it, and otherwise works as `dispatch`. The experts
+  /// apply the weights and sum each row's choices, so it refuses `weighting::input` and
+  /// `summation::by_choice`.
   template <detail::expert_id Id, detail::tokens_of<T> Tokens = plain_tokens>
-  token_inbox<row_of<Tokens>> dispatch_tokens(const basic_routing<Id>& chosen, const Tokens& tokens, const extras<Tokens>& also = {}) {
+  token_inbox<row_of<Tokens>> dispatch_tokens(const basic_routing<Id>& chosen, const Tokens& tokens,
+                                              const extras<Tokens>& also = {}) {
     return token_inbox(send<path::tokens>(chosen, tokens, also, false).template arrivals<row_of<Tokens>>());
   }
 
-  /// For ranks that all hold the same tokens and routing: each takes the rows of its own experts, and nothing is
-  /// sent. `combine` then gives every rank the whole output, with the same bits.
+  /// For ranks that all hold the same tokens and routing: each takes the rows of its own experts, and nothing
+  /// is sent. `combine` then gives every rank the whole output, with the same bits.
   ///
-  /// That `combine` fails on all ranks after bad ids or an overflow, and if their tags, routings, numbers of tokens or
-  /// samples of each token differ. A rank with a bad argument takes part in it from here, and then throws.
+  /// That `combine` fails on all ranks after bad ids or an overflow, and if their tags, routings, numbers of
+  /// tokens or samples of each token differ. A rank with a bad argument takes part in it from here, and then
+  /// throws.
   template <detail::expert_id Id, detail::tokens_of<T> Tokens = plain_tokens>
-  inbox<row_of<Tokens>> dispatch_shared(const basic_routing<Id>& chosen, const Tokens& tokens, const extras<Tokens>& also = {}) {
+  inbox<row_of<Tokens>> dispatch_shared(const basic_routing<Id>& chosen, const Tokens& tokens,
+                                        const extras<Tokens>& also = {}) {
     return send<path::shared>(chosen, tokens, also, false).template arrivals<row_of<Tokens>>();
   }
 
-  /// Counts the step and agrees on where each choice goes, before any row moves. It fails as `dispatch` does, but an
-  /// overflow always comes here. On the host, the ranks of a node then write and read each other's inboxes directly,
-  /// which is fastest if the experts write over theirs.
+  /// Counts the step and agrees on where each choice goes, before any row moves. It fails as `dispatch` does,
+  /// but an overflow always comes here. On the host, the ranks of a node then write and read each other's
+  /// inboxes directly, which is fastest if the experts write over theirs.
   template <detail::expert_id Id>
   hmoe::plan plan(const basic_routing<Id>& chosen, std::uint32_t tag = 0) {
     return engine()->plan(detail::plan_call_of(chosen, tag));
@@ -114,23 +120,30 @@ class dispatcher {
 
   /// Sends tokens along a plan from any path, and gives the rows that arrive here.
   template <detail::tokens_of<T> Tokens = plain_tokens>
-  inbox<row_of<Tokens>> dispatch(const hmoe::plan& made, const Tokens& tokens, const extras<Tokens>& also = {}) {
+  inbox<row_of<Tokens>> dispatch(const hmoe::plan& made, const Tokens& tokens,
+                                 const extras<Tokens>& also = {}) {
     return send(made, tokens, also, false).template arrivals<row_of<Tokens>>();
   }
 
   /// Stands in for `plan` on a rank whose own checks found its input bad. It throws `cause` as
   /// `errc::invalid_argument`, and the other ranks fail as for a bad argument, with no wait for the deadline.
   /// `max_tokens` is that of their routings.
-  void refuse_plan(const std::string& cause, std::int64_t max_tokens = 0) { engine()->plan(refusal(cause, max_tokens)); }
+  void refuse_plan(const std::string& cause, std::int64_t max_tokens = 0) {
+    engine()->plan(refusal(cause, max_tokens));
+  }
 
-  /// Stands in for the call of path `which`, as `refuse_plan` does for `plan`, where the others send plain rows.
-  void refuse_dispatch(const std::string& cause, dispatch_path which = dispatch_path::direct, std::int64_t max_tokens = 0) {
+  /// Stands in for the call of path `which`, as `refuse_plan` does for `plan`, where the others send plain
+  /// rows.
+  void refuse_dispatch(const std::string& cause, dispatch_path which = dispatch_path::direct,
+                       std::int64_t max_tokens = 0) {
     refuse_dispatch(cause, plain_tokens{}, which, max_tokens);
   }
 
-  /// Refuses a dispatch in which the others send rows of the format, or the widths, of `like`. Its rows are not read.
+  /// Refuses a dispatch in which the others send rows of the format, or the widths, of `like`. Its rows are
+  /// not read.
   template <detail::tokens_of<T> Tokens>
-  void refuse_dispatch(const std::string& cause, const Tokens& like, dispatch_path which = dispatch_path::direct, std::int64_t max_tokens = 0) {
+  void refuse_dispatch(const std::string& cause, const Tokens& like,
+                       dispatch_path which = dispatch_path::direct, std::int64_t max_tokens = 0) {
     const detail::row_call asked = detail::dispatch_of<T>(like);
     if (which == path::planned) return refuse_plan(cause, max_tokens);
     if (which == path::shared)
@@ -143,23 +156,25 @@ class dispatcher {
   /// @name Combine
   /// @{
 
-  /// `output[t]` becomes the weighted sum of token t's `rows`, plus `addend[t]` if given, which may be `output`
-  /// itself.
+  /// `output[t]` becomes the weighted sum of token t's `rows`, plus `addend[t]` if given, which may be
+  /// `output` itself.
   ///
-  /// `rows` are in the inbox's order, of any type and width up to `max_row_bytes`. Rows in another plan's inbox are
-  /// refused, as are those of one that was let go, unless its memory has been freed or has become another inbox of the
-  /// same plan. On the host, with a plan from `plan`, rows that are not an inbox's cost one more copy.
+  /// `rows` are in the inbox's order, of any type and width up to `max_row_bytes`. Rows in another plan's
+  /// inbox are refused, as are those of one that was let go, unless its memory has been freed or has become
+  /// another inbox of the same plan. On the host, with a plan from `plan`, rows that are not an inbox's cost
+  /// one more copy.
   template <element U>
   void combine(const hmoe::plan& made, input_rows<U> rows, matrix_view<U> output, input_rows<U> addend = {},
                const sum_format<Executor>& between_nodes = {}) {
     sum(operation::combine, made, rows, output, addend, between_nodes, false);
   }
 
-  /// For a plan of `dispatch_tokens`: `output[t]` becomes the sum of token t's rows of `sums` on all ranks, plus
-  /// `addend[t]` if given. `sums` has the order of `token_inbox::rows()`, and the weights already applied.
+  /// For a plan of `dispatch_tokens`: `output[t]` becomes the sum of token t's rows of `sums` on all ranks,
+  /// plus `addend[t]` if given. `sums` has the order of `token_inbox::rows()`, and the weights already
+  /// applied.
   template <element U>
-  void combine_tokens(const hmoe::plan& made, input_rows<U> sums, matrix_view<U> output, input_rows<U> addend = {},
-                      const sum_format<Executor>& between_nodes = {}) {
+  void combine_tokens(const hmoe::plan& made, input_rows<U> sums, matrix_view<U> output,
+                      input_rows<U> addend = {}, const sum_format<Executor>& between_nodes = {}) {
     sum(operation::combine_tokens, made, sums, output, addend, between_nodes, false);
   }
 
@@ -174,25 +189,29 @@ class dispatcher {
   /// With a shared batch, every rank gives the same gradient of the output.
   /// @{
 
-  /// The gradient of combine's `rows`, from that of its output. It needs a free inbox. If `rows_gradient` is given,
-  /// they arrive in that `[inbox_rows, width]` matrix of the caller's, which an autograd engine can keep.
+  /// The gradient of combine's `rows`, from that of its output. It needs a free inbox. If `rows_gradient` is
+  /// given, they arrive in that `[inbox_rows, width]` matrix of the caller's, which an autograd engine can
+  /// keep.
   template <element U>
   inbox<std::remove_const_t<U>> combine_backward(const hmoe::plan& made, matrix_view<U> output_gradient,
                                                  std::optional<output_rows<U>> rows_gradient = {}) {
-    return move(made, {operation::combine_backward, output_gradient, rows_gradient}).template arrivals<std::remove_const_t<U>>();
+    return move(made, {operation::combine_backward, output_gradient, rows_gradient})
+        .template arrivals<std::remove_const_t<U>>();
   }
 
-  /// For `weighting::output`: the gradient of combine's `rows`, and from those same rows the `[tokens, k]` gradient of
-  /// the weights.
+  /// For `weighting::output`: the gradient of combine's `rows`, and from those same rows the `[tokens, k]`
+  /// gradient of the weights.
   template <element U>
-  inbox<std::remove_const_t<U>> combine_backward(const hmoe::plan& made, matrix_view<U> output_gradient, input_rows<U> rows,
-                                                 matrix_view<float> weights_gradient, std::optional<output_rows<U>> rows_gradient = {}) {
+  inbox<std::remove_const_t<U>> combine_backward(const hmoe::plan& made, matrix_view<U> output_gradient,
+                                                 input_rows<U> rows, matrix_view<float> weights_gradient,
+                                                 std::optional<output_rows<U>> rows_gradient = {}) {
     return move(made, {operation::combine_backward, output_gradient, rows_gradient, rows, weights_gradient})
         .template arrivals<std::remove_const_t<U>>();
   }
 
   /// The gradient of dispatch's tokens, from that of the inbox's rows.
-  void dispatch_backward(const hmoe::plan& made, input_rows<T> rows_gradient, matrix_view<T> tokens_gradient) {
+  void dispatch_backward(const hmoe::plan& made, input_rows<T> rows_gradient,
+                         matrix_view<T> tokens_gradient) {
     move(made, {operation::dispatch_backward, tokens_gradient, rows_gradient});
   }
 
@@ -204,30 +223,38 @@ class dispatcher {
   }
 
   /// For `weighting::expert`: the weights' gradient, from that of `inbox::weights()`.
-  void weights_backward(const hmoe::plan& made, vector_view<const float> row_gradients, matrix_view<float> weights_gradient) {
-    move(made, {operation::expert_weights_backward, {}, std::nullopt, detail::as_row(row_gradients), weights_gradient});
+  void weights_backward(const hmoe::plan& made, vector_view<const float> row_gradients,
+                        matrix_view<float> weights_gradient) {
+    move(made, {operation::expert_weights_backward,
+                {},
+                std::nullopt,
+                detail::as_row(row_gradients),
+                weights_gradient});
   }
 
   /// For a plan of `dispatch_tokens`: the weights' gradient, from the `[n, k]` one of
   /// `token_inbox::weights()`.
   template <class Float = const float>
     requires std::is_same_v<const Float, const float>
-  void weights_backward(const hmoe::plan& made, matrix_view<Float> choice_gradients, matrix_view<float> weights_gradient) {
+  void weights_backward(const hmoe::plan& made, matrix_view<Float> choice_gradients,
+                        matrix_view<float> weights_gradient) {
     move(made, {operation::token_weights_backward, {}, std::nullopt, choice_gradients, weights_gradient});
   }
 
   /// @}
   /// @name Split calls
-  /// Each begins its namesake on a thread or stream of the dispatcher's own, and returns at once. The result's `wait`
-  /// gives what the namesake would. They run in order, and any other collective call on the same transport first waits
-  /// for them. They block if the transport allows no other thread, or on a GPU if they need the host. A call keeps
-  /// alive the inbox that its rows lie in. On the host it may allocate on its own thread, so a memory resource of
-  /// yours must be thread-safe.
+  /// Each begins its namesake on a thread or stream of the dispatcher's own, and returns at once. The
+  /// result's `wait` gives what the namesake would. They run in order, and any other collective call on the
+  /// same transport first waits for them. They block if the transport allows no other thread, or on a GPU if
+  /// they need the host. A call keeps alive the inbox that its rows lie in. On the host it may allocate on
+  /// its own thread, so a memory resource of yours must be thread-safe.
   /// @{
 
   /// Begins the `dispatch` that takes a routing.
   template <detail::expert_id Id, detail::tokens_of<T> Tokens = plain_tokens>
-  [[nodiscard]] pending<Executor, row_of<Tokens>> begin_dispatch(const basic_routing<Id>& chosen, const Tokens& tokens, const extras<Tokens>& also = {}) {
+  [[nodiscard]] pending<Executor, row_of<Tokens>> begin_dispatch(const basic_routing<Id>& chosen,
+                                                                 const Tokens& tokens,
+                                                                 const extras<Tokens>& also = {}) {
     return {engine(), send<path::direct>(chosen, tokens, also, true)};
   }
 
@@ -240,43 +267,51 @@ class dispatcher {
 
   /// Begins `dispatch_shared`.
   template <detail::expert_id Id, detail::tokens_of<T> Tokens = plain_tokens>
-  [[nodiscard]] pending<Executor, row_of<Tokens>> begin_dispatch_shared(const basic_routing<Id>& chosen, const Tokens& tokens, const extras<Tokens>& also = {}) {
+  [[nodiscard]] pending<Executor, row_of<Tokens>> begin_dispatch_shared(const basic_routing<Id>& chosen,
+                                                                        const Tokens& tokens,
+                                                                        const extras<Tokens>& also = {}) {
     return {engine(), send<path::shared>(chosen, tokens, also, true)};
   }
 
   /// Begins the `dispatch` that takes a plan.
   template <detail::tokens_of<T> Tokens = plain_tokens>
-  [[nodiscard]] pending<Executor, row_of<Tokens>> begin_dispatch(const hmoe::plan& made, const Tokens& tokens, const extras<Tokens>& also = {}) {
+  [[nodiscard]] pending<Executor, row_of<Tokens>> begin_dispatch(const hmoe::plan& made, const Tokens& tokens,
+                                                                 const extras<Tokens>& also = {}) {
     return {engine(), send(made, tokens, also, true)};
   }
 
   /// Begins `combine`.
   template <element U>
-  [[nodiscard]] pending<Executor> begin_combine(const hmoe::plan& made, input_rows<U> rows, matrix_view<U> output,
-                                                input_rows<U> addend = {}, const sum_format<Executor>& between_nodes = {}) {
+  [[nodiscard]] pending<Executor> begin_combine(const hmoe::plan& made, input_rows<U> rows,
+                                                matrix_view<U> output, input_rows<U> addend = {},
+                                                const sum_format<Executor>& between_nodes = {}) {
     return {engine(), sum(operation::combine, made, rows, output, addend, between_nodes, true)};
   }
 
   /// Begins `combine_tokens`.
   template <element U>
-  [[nodiscard]] pending<Executor> begin_combine_tokens(const hmoe::plan& made, input_rows<U> sums, matrix_view<U> output,
-                                                       input_rows<U> addend = {}, const sum_format<Executor>& between_nodes = {}) {
+  [[nodiscard]] pending<Executor> begin_combine_tokens(const hmoe::plan& made, input_rows<U> sums,
+                                                       matrix_view<U> output, input_rows<U> addend = {},
+                                                       const sum_format<Executor>& between_nodes = {}) {
     return {engine(), sum(operation::combine_tokens, made, sums, output, addend, between_nodes, true)};
   }
 
   /// Begins the `combine_backward` that gives only the rows' gradient.
   template <element U>
   [[nodiscard]] pending<Executor, std::remove_const_t<U>> begin_combine_backward(
-      const hmoe::plan& made, matrix_view<U> output_gradient, std::optional<output_rows<U>> rows_gradient = {}) {
+      const hmoe::plan& made, matrix_view<U> output_gradient,
+      std::optional<output_rows<U>> rows_gradient = {}) {
     return {engine(), move(made, {operation::combine_backward, output_gradient, rows_gradient}, true)};
   }
 
   /// Begins the `combine_backward` that gives the weights' gradient too.
   template <element U>
   [[nodiscard]] pending<Executor, std::remove_const_t<U>> begin_combine_backward(
-      const hmoe::plan& made, matrix_view<U> output_gradient, input_rows<U> rows, matrix_view<float> weights_gradient,
-      std::optional<output_rows<U>> rows_gradient = {}) {
-    return {engine(), move(made, {operation::combine_backward, output_gradient, rows_gradient, rows, weights_gradient}, true)};
+      const hmoe::plan& made, matrix_view<U> output_gradient, input_rows<U> rows,
+      matrix_view<float> weights_gradient, std::optional<output_rows<U>> rows_gradient = {}) {
+    return {engine(),
+            move(made, {operation::combine_backward, output_gradient, rows_gradient, rows, weights_gradient},
+                 true)};
   }
 
   /// Begins `dispatch_backward`.
@@ -302,7 +337,8 @@ class dispatcher {
     return engine()->arranged_bytes(rows, layout);
   }
 
-  /// Writes the rows' scales in the order that a matrix product reads. An inbox's rows that hold no token get 0.
+  /// Writes the rows' scales in the order that a matrix product reads. An inbox's rows that hold no token get
+  /// 0.
   void arrange_scales(const coded_rows& rows, scale_layout layout, vector_view<std::byte> output) {
     engine()->arrange_scales(rows, layout, output);
   }
@@ -396,7 +432,8 @@ class dispatcher {
   }
 
   template <path Which, class Id, class Tokens>
-  detail::call_result send(const basic_routing<Id>& chosen, const Tokens& tokens, const extras<Tokens>& also, bool split) {
+  detail::call_result send(const basic_routing<Id>& chosen, const Tokens& tokens, const extras<Tokens>& also,
+                           bool split) {
     const detail::plan_call routed = detail::plan_call_of(chosen, also.tag_);
     const detail::row_call asked = detail::dispatch_of<T>(tokens, also.rows_);
     if constexpr (Which == path::shared)
@@ -406,7 +443,8 @@ class dispatcher {
   }
 
   template <class Tokens>
-  detail::call_result send(const hmoe::plan& made, const Tokens& tokens, const extras<Tokens>& also, bool split) {
+  detail::call_result send(const hmoe::plan& made, const Tokens& tokens, const extras<Tokens>& also,
+                           bool split) {
     return engine()->move(made, detail::dispatch_of<T>(tokens, also.rows_), split, coder_for<Tokens>());
   }
 
@@ -414,9 +452,11 @@ class dispatcher {
     return engine()->move(made, asked, split, nullptr);
   }
 
-  detail::call_result sum(operation what, const hmoe::plan& made, const detail::any_view& rows, const detail::any_view& output,
-                          const detail::any_view& addend, const sum_format<Executor>& between_nodes, bool split) {
-    return engine()->move(made, {what, output, rows, addend, {}, {.format = between_nodes.format_}}, split, between_nodes.coder_);
+  detail::call_result sum(operation what, const hmoe::plan& made, const detail::any_view& rows,
+                          const detail::any_view& output, const detail::any_view& addend,
+                          const sum_format<Executor>& between_nodes, bool split) {
+    return engine()->move(made, {what, output, rows, addend, {}, {.format = between_nodes.format_}}, split,
+                          between_nodes.coder_);
   }
 
   std::shared_ptr<engine_type> engine_;

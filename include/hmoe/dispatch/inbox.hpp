@@ -27,10 +27,12 @@ struct expert_rows {
 template <class T>
 class rows_by_expert {
  public:
-  /// `rows` is any matrix in the inbox's order. A GPU plan with fixed sizes cannot be split on the host, and nor can one of `dispatch_tokens`.
+  /// `rows` is any matrix in the inbox's order. A GPU plan with fixed sizes cannot be split on the host, and
+  /// nor can one of `dispatch_tokens`.
   rows_by_expert(plan made, matrix_view<T> rows) : plan_(std::move(made)), rows_(rows) {
     detail::require(summary_of(plan_).token_slots == nullptr,
-                    "dispatch_tokens made this plan, so its rows are by token, and not by expert; use the inbox's slots().");
+                    "dispatch_tokens made this plan, so its rows are by token, and not by expert; use the "
+                    "inbox's slots().");
     detail::require(rows.rows >= plan_.host_offsets().back(), "rows has ", rows.rows,
                     " rows, but the plan has ", plan_.host_offsets().back(), ".");
   }

@@ -62,9 +62,9 @@ struct dispatcher_options {
   std::int64_t max_inbox_rows = 0;
   /// The longest row that combine or a backward call will carry, if it is longer than a token.
   std::int64_t max_row_bytes = 0;
-  /// How many inboxes can be alive at once. A call that brings rows into a matrix of the caller's needs one free, and so
-  /// on the host does one that takes them from there along a plan from `plan`. The default is for a training step: its
-  /// inbox, their gradient, and that one.
+  /// How many inboxes can be alive at once. A call that brings rows into a matrix of the caller's needs one
+  /// free, and so on the host does one that takes them from there along a plan from `plan`. The default is
+  /// for a training step: its inbox, their gradient, and that one.
   int inboxes = 3;
   /// Slots that a placement may give a rank, beyond experts / ranks rounded up.
   int spare_slots = 0;

@@ -22,7 +22,8 @@ inline constexpr int pipeline_inboxes = detail::inboxes_for_parts;
 /// empty. The first and last are shorter, which hides more, if `max_tokens` leaves room: best is tokens /
 /// (parts - 1).
 template <element T, executor Executor, detail::expert_id Id>
-void plan_parts(dispatcher<T, Executor>& moe, const basic_routing<Id>& chosen, std::span<plan> parts, std::uint32_t tag = 0) {
+void plan_parts(dispatcher<T, Executor>& moe, const basic_routing<Id>& chosen, std::span<plan> parts,
+                std::uint32_t tag = 0) {
   const std::int64_t count = std::ssize(parts);
   for (plan& part : parts) part = {};
   for (std::int64_t part = 0; part < count; ++part) {
@@ -33,42 +34,51 @@ void plan_parts(dispatcher<T, Executor>& moe, const basic_routing<Id>& chosen, s
   }
 }
 
-/// Collective. Dispatch, experts and combine, overlapped, along plans that have a row for each choice. `tokens` and
-/// `between_nodes` are as in those calls.
+/// Collective. Dispatch, experts and combine, overlapped, along plans that have a row for each choice.
+/// `tokens` and `between_nodes` are as in those calls.
 ///
-/// `experts(part, const inbox<T>& input, matrix_view<U> output)` runs on the calling thread, once per part and in
-/// order. It may make collective calls on the same transport, which first wait for the parts in flight. If it throws,
-/// the dispatcher is poisoned and the peers are told.
-template <element T, executor Executor, element U, class Experts, detail::tokens_of<T> Tokens = matrix_view<const T>>
-void forward_parts(dispatcher<T, Executor>& moe, std::span<const plan> parts, const Tokens& tokens, matrix_view<U> output,
-                   Experts experts, const std::type_identity_t<sum_format<Executor>>& between_nodes = {}) {
+/// `experts(part, const inbox<T>& input, matrix_view<U> output)` runs on the calling thread, once per part
+/// and in order. It may make collective calls on the same transport, which first wait for the parts in
+/// flight. If it throws, the dispatcher is poisoned and the peers are told.
+template <element T, executor Executor, element U, class Experts,
+          detail::tokens_of<T> Tokens = matrix_view<const T>>
+void forward_parts(dispatcher<T, Executor>& moe, std::span<const plan> parts, const Tokens& tokens,
+                   matrix_view<U> output, Experts experts,
+                   const std::type_identity_t<sum_format<Executor>>& between_nodes = {}) {
   detail::check_parts(moe, parts, detail::rows_in(tokens), output, "tokens", "output");
-  detail::require(summary_of(parts.front()).token_slots == nullptr, "dispatch_tokens made these plans; give forward_parts the routing instead.");
+  detail::require(summary_of(parts.front()).token_slots == nullptr,
+                  "dispatch_tokens made these plans; give forward_parts the routing instead.");
   detail::run_parts<U>(
       moe, static_cast<int>(parts.size()), output.columns,
-      [&](int part) { return moe.begin_dispatch(parts[part], detail::part_of(tokens, parts, part)); }, experts,
+      [&](int part) { return moe.begin_dispatch(parts[part], detail::part_of(tokens, parts, part)); },
+      experts,
       [&](int part, const plan& made, matrix_view<U> rows) {
         return moe.begin_combine(made, rows, detail::part_of(output, parts, part), {}, between_nodes);
       });
 }
 
-/// Collective. The same pipeline on the path `Path`, with no plans beforehand: it cuts the batch as `plan_parts` does,
-/// and leaves each part's plan in `parts`. On the path `tokens`, the experts' input is a `token_inbox`. It takes no
-/// `live_tokens`.
-template <dispatch_path Path = dispatch_path::direct, element T, executor Executor, detail::expert_id Id, element U, class Experts,
-          detail::tokens_of<T> Tokens = matrix_view<const T>>
+/// Collective. The same pipeline on the path `Path`, with no plans beforehand: it cuts the batch as
+/// `plan_parts` does, and leaves each part's plan in `parts`. On the path `tokens`, the experts' input is a
+/// `token_inbox`. It takes no `live_tokens`.
+template <dispatch_path Path = dispatch_path::direct, element T, executor Executor, detail::expert_id Id,
+          element U, class Experts, detail::tokens_of<T> Tokens = matrix_view<const T>>
   requires(Path != dispatch_path::planned)
-void forward_parts(dispatcher<T, Executor>& moe, const basic_routing<Id>& chosen, std::span<plan> parts, const Tokens& tokens,
-                   matrix_view<U> output, Experts experts, std::uint32_t tag = 0,
+void forward_parts(dispatcher<T, Executor>& moe, const basic_routing<Id>& chosen, std::span<plan> parts,
+                   const Tokens& tokens, matrix_view<U> output, Experts experts, std::uint32_t tag = 0,
                    const std::type_identity_t<sum_format<Executor>>& between_nodes = {}) {
   engine_of(moe).check_pipeline(std::ssize(parts));
   detail::check_batch(moe, chosen.ids.rows, detail::rows_in(tokens), output, "tokens", "output");
-  detail::require(chosen.weights.rows == chosen.ids.rows, "weights has ", chosen.weights.rows, " tokens, but ids has ", chosen.ids.rows, ".");
-  detail::require(chosen.live_tokens == nullptr, "this form of forward_parts takes no live_tokens; give padding the id -1, or use plan_parts.");
-  const detail::part_cuts cuts{chosen.ids.rows, std::ssize(parts), chosen.max_tokens != 0 ? chosen.max_tokens : moe.options().max_tokens};
+  detail::require(chosen.weights.rows == chosen.ids.rows, "weights has ", chosen.weights.rows,
+                  " tokens, but ids has ", chosen.ids.rows, ".");
+  detail::require(
+      chosen.live_tokens == nullptr,
+      "this form of forward_parts takes no live_tokens; give padding the id -1, or use plan_parts.");
+  const detail::part_cuts cuts{chosen.ids.rows, std::ssize(parts),
+                               chosen.max_tokens != 0 ? chosen.max_tokens : moe.options().max_tokens};
   for (plan& part : parts) part = {};
   const auto send = [&](int part) {
-    const basic_routing<Id> some{cuts.of(chosen.ids, part), cuts.of(chosen.weights, part), nullptr, chosen.max_tokens};
+    const basic_routing<Id> some{cuts.of(chosen.ids, part), cuts.of(chosen.weights, part), nullptr,
+                                 chosen.max_tokens};
     const Tokens rows = detail::slice_of(tokens, cuts.start(part), some.ids.rows);
     if constexpr (Path == dispatch_path::tokens)
       return moe.begin_dispatch_tokens(some, rows, tag);
@@ -77,13 +87,15 @@ void forward_parts(dispatcher<T, Executor>& moe, const basic_routing<Id>& chosen
     else
       return moe.begin_dispatch(some, rows, tag);
   };
-  detail::run_parts<U>(moe, static_cast<int>(parts.size()), output.columns, send, experts, [&](int part, const plan& made, matrix_view<U> rows) {
-    parts[part] = made;
-    if constexpr (Path == dispatch_path::tokens)
-      return moe.begin_combine_tokens(made, rows, cuts.of(output, part), {}, between_nodes);
-    else
-      return moe.begin_combine(made, rows, cuts.of(output, part), {}, between_nodes);
-  });
+  detail::run_parts<U>(moe, static_cast<int>(parts.size()), output.columns, send, experts,
+                       [&](int part, const plan& made, matrix_view<U> rows) {
+                         parts[part] = made;
+                         if constexpr (Path == dispatch_path::tokens)
+                           return moe.begin_combine_tokens(made, rows, cuts.of(output, part), {},
+                                                           between_nodes);
+                         else
+                           return moe.begin_combine(made, rows, cuts.of(output, part), {}, between_nodes);
+                       });
 }
 
 /// Collective. The backward of `forward_parts`, overlapped in the same way, with
@@ -99,7 +111,8 @@ void backward_parts(dispatcher<T, Executor>& moe, std::span<const plan> parts, m
   if (!expert_outputs.empty() || weights_gradient.data != nullptr) {
     detail::require(std::ssize(expert_outputs) == count, "expert_outputs has ", expert_outputs.size(),
                     " parts, but the plans have ", count, ".");
-    engine_of(moe).check_token_rows("weights_gradient", weights_gradient, detail::tokens_in(parts), moe.options().top_k);
+    engine_of(moe).check_token_rows("weights_gradient", weights_gradient, detail::tokens_in(parts),
+                                    moe.options().top_k);
     for (std::int64_t part = 0; part < count; ++part) {
       engine_of(moe).check_inbox_rows(parts[part], "a part of expert_outputs", expert_outputs[part],
                                       output_gradient.columns);
@@ -111,9 +124,11 @@ void backward_parts(dispatcher<T, Executor>& moe, std::span<const plan> parts, m
     return moe.begin_combine_backward(parts[part], gradient, expert_outputs[part],
                                       detail::part_of(weights_gradient, parts, part));
   };
-  detail::run_parts<T>(moe, static_cast<int>(count), moe.options().hidden, send, experts, [&](int part, const plan& made, matrix_view<T> rows) {
-    return moe.begin_dispatch_backward(made, rows, detail::part_of(tokens_gradient, parts, part));
-  });
+  detail::run_parts<T>(moe, static_cast<int>(count), moe.options().hidden, send, experts,
+                       [&](int part, const plan& made, matrix_view<T> rows) {
+                         return moe.begin_dispatch_backward(made, rows,
+                                                            detail::part_of(tokens_gradient, parts, part));
+                       });
 }
 
 }  // namespace hmoe

@@ -22,15 +22,17 @@ struct dispatch_counters {
   std::vector<peer_counters> peers{};         ///< Messages, bytes and waits, by rank.
 };
 
-/// Bytes of the executor's memory on one rank, whichever paths and executor it uses. Where buffers grow with use, the
-/// first three are the most that they can reach.
+/// Bytes of the executor's memory on one rank, whichever paths and executor it uses. Where buffers grow with
+/// use, the first three are the most that they can reach.
 struct memory_needs {
-  std::int64_t inboxes = 0;    ///< All of them.
-  std::int64_t workspace = 0;  ///< Messages, the window and planning. It covers a fall-back from windows to messages.
-  std::int64_t per_plan = 0;   ///< For each plan that is alive.
-  std::int64_t initial_inboxes = 0;    ///< What a new dispatcher has of `inboxes`.
-  std::int64_t initial_workspace = 0;  ///< What it has for messages and planning, and enough for `options.workspace`.
-  std::int64_t initial_window = 0;     ///< What it has in /dev/shm, or a `cudaMalloc` block, beside any inboxes.
+  std::int64_t inboxes = 0;  ///< All of them.
+  std::int64_t workspace =
+      0;  ///< Messages, the window and planning. It covers a fall-back from windows to messages.
+  std::int64_t per_plan = 0;         ///< For each plan that is alive.
+  std::int64_t initial_inboxes = 0;  ///< What a new dispatcher has of `inboxes`.
+  std::int64_t initial_workspace =
+      0;  ///< What it has for messages and planning, and enough for `options.workspace`.
+  std::int64_t initial_window = 0;  ///< What it has in /dev/shm, or a `cudaMalloc` block, beside any inboxes.
 };
 
 /// The bytes that a rank holds.
@@ -48,8 +50,8 @@ struct step_memory {
 struct traffic_options {
   /// Left empty, `placement::even`.
   std::optional<hmoe::placement> placement{};
-  /// The path. A step that is not counted has no traffic of a plan, since its dispatch carries the ids and weights. A
-  /// shared one reads the first rank's ids.
+  /// The path. A step that is not counted has no traffic of a plan, since its dispatch carries the ids and
+  /// weights. A shared one reads the first rank's ids.
   dispatch_path path = dispatch_path::planned;
   /// The format in which dispatch sends.
   row_format format = row_format::none;
@@ -68,7 +70,7 @@ struct layer_traffic {
   traffic dispatch{};                     ///< The rows on their way out.
   traffic combine{};                      ///< The rows and partial sums on their way back.
   std::vector<std::int64_t> rank_rows{};  ///< The rows that each rank's experts receive.
-  step_memory memory{};                   ///< Of the rank that holds the most, once a new dispatcher has run the step.
+  step_memory memory{};  ///< Of the rank that holds the most, once a new dispatcher has run the step.
 };
 
 }  // namespace hmoe

@@ -28,9 +28,13 @@ class token_inbox {
   matrix_view<T> rows() const { return arrived_.rows(); }
   /// `[n, k]`: an index into `plan().local_experts()`, or `no_expert` for a choice that lives elsewhere. Rows
   /// that hold no data have only `no_expert`.
-  matrix_view<const std::int32_t> slots() const { return by_choice<const std::int32_t>(summary_of(plan()).token_slots); }
+  matrix_view<const std::int32_t> slots() const {
+    return by_choice<const std::int32_t>(summary_of(plan()).token_slots);
+  }
   /// `[n, k]`: the routing's weights, and 0 where `slots()` has `no_expert`.
-  matrix_view<const float> weights() const { return by_choice<const float>(summary_of(plan()).token_weights); }
+  matrix_view<const float> weights() const {
+    return by_choice<const float>(summary_of(plan()).token_weights);
+  }
   /// One number: how many of the rows hold tokens.
   vector_view<const std::int32_t> live_rows() const { return {summary_of(plan()).live_rows, 1}; }
   /// As `inbox::coded`.

@@ -142,7 +142,8 @@ concept sharing_of =
 
 /// `B::async_queue` runs a dispatcher's split calls in order, beside the caller's own work.
 template <class Q, class B>
-concept async_queue_of = requires(Q& queue, dispatch_parts<B>& parts, const transfer<B>& job, std::uint64_t ticket, int max_multiprocessors) {
+concept async_queue_of = requires(Q& queue, dispatch_parts<B>& parts, const transfer<B>& job,
+                                  std::uint64_t ticket, int max_multiprocessors) {
   Q(parts, max_multiprocessors);
   { queue.submit(job) } -> std::same_as<std::uint64_t>;  // a ticket
   queue.wait(ticket);      // orders the executor's later work after that call, and may throw its failure

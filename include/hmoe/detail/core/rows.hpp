@@ -1,10 +1,10 @@
 // The jobs of the row primitives, which each executor implements: `scatter_rows`, `gather_rows`,
 // `weigh_rows`, `quantize_rows` and `decode_rows`.
 //
-// An item is a token, or a token that a rank has been sent. It has a few addresses, one per choice. Scattering
-// copies the item's row to each address, and gathering sums the rows at them. Either may be given steps of
-// steps.hpp to do afterwards, and scattering a body that first writes each item's addresses. A GPU does those in
-// the same launch.
+// An item is a token, or a token that a rank has been sent. It has a few addresses, one per choice.
+// Scattering copies the item's row to each address, and gathering sums the rows at them. Either may be given
+// steps of steps.hpp to do afterwards, and scattering a body that first writes each item's addresses. A GPU
+// does those in the same launch.
 #pragma once
 
 #include <cstddef>
@@ -62,8 +62,8 @@ struct address {
   HMOE_HOST_DEVICE bool has_row() const { return target >= 0; }
 };
 
-/// A place in the window of each of a node's ranks, by local index. If `barriers_entered` is given, there are two,
-/// which barriers use in turn.
+/// A place in the window of each of a node's ranks, by local index. If `barriers_entered` is given, there are
+/// two, which barriers use in turn.
 struct window_table {
   std::byte* const* starts = nullptr;  // [2][count]
   const std::uint64_t* barriers_entered = nullptr;
@@ -128,7 +128,7 @@ struct item_addresses {
   int per_item = 0;
   const std::int32_t* halted = nullptr;  // on a GPU: set after a failure, when the places cannot be trusted
   const std::int32_t* live = nullptr;    // how many of the items count, where the host does not know
-  std::int32_t per_live = 1;  // if it counts groups of items
+  std::int32_t per_live = 1;             // if it counts groups of items
 
   HMOE_HOST_DEVICE std::int64_t live_items() const {
     return live == nullptr ? items : smaller(items, std::int64_t{*live} * per_live);
@@ -145,7 +145,9 @@ struct item_rows {
     return all == nullptr ? address{0, static_cast<std::int32_t>(item)} : all[item];
   }
   /// Null for an item that is left out.
-  HMOE_HOST_DEVICE std::byte* of(std::int64_t item) const { return at(item).has_row() ? places.row(at(item)) : nullptr; }
+  HMOE_HOST_DEVICE std::byte* of(std::int64_t item) const {
+    return at(item).has_row() ? places.row(at(item)) : nullptr;
+  }
 };
 
 /// Short tables that a job or its steps will read. It is a hint: a GPU loads their first kilobytes early.
@@ -214,7 +216,8 @@ void prepare_addresses(Backend& on, const item_addresses& where, const after_ste
   prepare_addresses(on, where, static_cast<const Prepare&>(prepare));
 }
 
-/// As a `scatter_job`, but writes each row as its `coded_layout`. With no addresses, item i goes to row i of target 0.
+/// As a `scatter_job`, but writes each row as its `coded_layout`. With no addresses, item i goes to row i of
+/// target 0.
 struct quantize_job {
   item_addresses where;
   row_places places;
@@ -236,8 +239,8 @@ struct decode_job {
   }
 };
 
-/// An item's output is the sum of the rows at its addresses, and then of `addend[item]` if given: in float32, in
-/// order, each term one fused multiply-add.
+/// An item's output is the sum of the rows at its addresses, and then of `addend[item]` if given: in float32,
+/// in order, each term one fused multiply-add.
 struct gather_job {
   static constexpr std::int32_t none_wide = INT32_MAX;
 

@@ -1,4 +1,5 @@
-// The generic steps on the calling thread, for the host and for queries that follow a plan without making one.
+// The generic steps on the calling thread, for the host and for queries that follow a plan without making
+// one.
 #pragma once
 
 #include <algorithm>

@@ -52,8 +52,8 @@ struct rank_step {
   std::int32_t* counts;
 };
 
-/// Rounds of `phases` phases, until `most_rounds` or a round in which no `body(phase, i)` gives true. Each phase
-/// is a `few_step`.
+/// Rounds of `phases` phases, until `most_rounds` or a round in which no `body(phase, i)` gives true. Each
+/// phase is a `few_step`.
 template <class Body>
 struct settle_step {
   std::int64_t size;

@@ -135,7 +135,8 @@ class cuda_backend {
 
   /// As `blocks_for`, but only as many blocks of `threads` as run at once.
   std::int64_t wave_for(std::int64_t items, std::int64_t items_per_block, int threads) const {
-    return std::min(blocks_for(items, items_per_block), std::int64_t{multiprocessors_} * (resident_threads / threads));
+    return std::min(blocks_for(items, items_per_block),
+                    std::int64_t{multiprocessors_} * (resident_threads / threads));
   }
 
   /// Keeps grid-stride loops to this many blocks, and so multiprocessors; 0 lifts the cap.

@@ -8,17 +8,20 @@
 
 namespace hmoe::detail {
 
-/// For a loop over work for `warps` warps. When the multiprocessors are capped, each gets one block, as large as a
-/// block can be.
+/// For a loop over work for `warps` warps. When the multiprocessors are capped, each gets one block, as large
+/// as a block can be.
 inline launch_shape shape_for_warps(const cuda_backend& backend, std::int64_t warps) {
   const int threads = backend.capped() ? kernels::most_block_threads : kernels::row_threads;
   return {.blocks = backend.blocks_for(warps, threads / kernels::warp_size), .threads = threads};
 }
 
-/// Only blocks that run at once, of at least `threads`. If they fill the GPU, they are as large, and so as few, as can be.
-inline launch_shape shape_for_wave(const cuda_backend& backend, std::int64_t warps, int threads = kernels::wave_threads) {
+/// Only blocks that run at once, of at least `threads`. If they fill the GPU, they are as large, and so as
+/// few, as can be.
+inline launch_shape shape_for_wave(const cuda_backend& backend, std::int64_t warps,
+                                   int threads = kernels::wave_threads) {
   const auto blocks_of = [&](int size) { return backend.wave_for(warps, size / kernels::warp_size, size); };
-  if (backend.capped() || blocks_of(threads) * threads < warps * kernels::warp_size) threads = kernels::most_block_threads;
+  if (backend.capped() || blocks_of(threads) * threads < warps * kernels::warp_size)
+    threads = kernels::most_block_threads;
   return {.blocks = blocks_of(threads), .threads = threads};
 }
 

@@ -92,16 +92,14 @@ class cuda_io {
     }
   }
 
-  std::tuple<few_step<kernels::meet_neighbour>> barrier_steps(
-      const node_barrier& where) const {
+  std::tuple<few_step<kernels::meet_neighbour>> barrier_steps(const node_barrier& where) const {
     const auto timeout =
         std::chrono::duration_cast<std::chrono::duration<std::uint64_t, std::nano>>(peers_.timeout());
-    return {few(where.neighbours, kernels::meet_neighbour{where, reporter(), neighbour_reports(), timeout.count()})};
+    return {few(where.neighbours,
+                kernels::meet_neighbour{where, reporter(), neighbour_reports(), timeout.count()})};
   }
 
-  void barrier(cuda_backend& on, const node_barrier& where) const {
-    run_all(on, barrier_steps(where));
-  }
+  void barrier(cuda_backend& on, const node_barrier& where) const { run_all(on, barrier_steps(where)); }
 
   /// An empty list gives a step that does nothing.
   few_step<kernels::tag_headers> open_batch(const header_list& sent) const {

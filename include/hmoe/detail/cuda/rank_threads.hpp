@@ -1,7 +1,7 @@
 // Which threads of this process are ranks on GPUs.
 //
-// Freeing memory waits for its GPU, and may wait for every GPU that has peer access to it. Where another thread's
-// kernel could be waiting there for the caller, memory must not be freed in the middle of a job.
+// Freeing memory waits for its GPU, and may wait for every GPU that has peer access to it. Where another
+// thread's kernel could be waiting there for the caller, memory must not be freed in the middle of a job.
 #pragma once
 
 #include <algorithm>
@@ -33,8 +33,8 @@ class gpu_rank_thread {
   static bool alone_in_process() {
     registry& known = process_wide<registry>();
     const std::lock_guard lock(known.mutex);
-    return std::ranges::all_of(known.ranks,
-                               [](const gpu_rank_thread* rank) { return rank->thread_ == std::this_thread::get_id(); });
+    return std::ranges::all_of(
+        known.ranks, [](const gpu_rank_thread* rank) { return rank->thread_ == std::this_thread::get_id(); });
   }
 
  private:

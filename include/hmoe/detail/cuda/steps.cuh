@@ -1,4 +1,5 @@
-// Launches the generic steps. A large one gets the whole GPU, and the small ones between those share a launch.
+// Launches the generic steps. A large one gets the whole GPU, and the small ones between those share a
+// launch.
 #pragma once
 
 #include <algorithm>
@@ -22,20 +23,25 @@ inline constexpr std::int64_t most_ranking_blocks = 128;
 
 template <class Body>
 void run_in_grid(cuda_backend& backend, const limited_step<each_step<Body>>& step) {
-  const std::int64_t blocks = step.live == nullptr ? backend.blocks_for(step.size, kernels::step_threads)
-                                                   : backend.wave_for(step.size, kernels::step_threads, kernels::step_threads);
+  const std::int64_t blocks = step.live == nullptr
+                                  ? backend.blocks_for(step.size, kernels::step_threads)
+                                  : backend.wave_for(step.size, kernels::step_threads, kernels::step_threads);
   backend.launch<&kernels::each_in_grid<Body>>({.blocks = blocks, .threads = kernels::step_threads}, step);
 }
 
 template <class Key>
 void run_in_grid(cuda_backend& backend, const limited_step<rank_step<Key>>& step) {
   constexpr int threads = kernels::most_block_threads;
-  const std::int64_t span = round_up(ceil_div(step.size, backend.wave_for(std::min(step.size, most_ranking_blocks * threads), threads, threads)), threads);
+  const std::int64_t span = round_up(
+      ceil_div(step.size,
+               backend.wave_for(std::min(step.size, most_ranking_blocks * threads), threads, threads)),
+      threads);
   const launch_shape shape{.blocks = ceil_div(step.size, span), .threads = threads};
   scratch_frame frame(backend.scratch());
   std::int32_t* const block_counts = frame.take<std::int32_t>(shape.blocks * step.whole.bins).data;
   backend.launch<&kernels::rank_within_blocks<Key>>(shape, step, span, block_counts);
-  backend.launch<&kernels::rank_across_blocks<Key>>(shape, step, span, static_cast<const std::int32_t*>(block_counts));
+  backend.launch<&kernels::rank_across_blocks<Key>>(shape, step, span,
+                                                    static_cast<const std::int32_t*>(block_counts));
 }
 
 template <class Step>
@@ -53,7 +59,8 @@ inline constexpr std::int64_t largest_in_block<rank_step<Key>> = largest_chained
 template <class Step>
 inline constexpr std::int64_t largest_in_block<limited_step<Step>> = largest_in_block<Step>;
 
-/// The threads that a step can keep busy. A scan or a ranking has its totals to write even if it has no items.
+/// The threads that a step can keep busy. A scan or a ranking has its totals to write even if it has no
+/// items.
 template <class Step>
 std::int64_t threads_for(const Step& step) {
   if constexpr (requires { step.whole; })
@@ -89,9 +96,10 @@ void run(cuda_backend& backend, const Steps&... steps) {
   std::int64_t threads = 0;
   const auto launch_waiting = [&] {
     if (threads == 0) return;
-    const auto block = static_cast<int>(
-        std::min<std::int64_t>(round_up(std::exchange(threads, 0), kernels::warp_size), kernels::most_block_threads));
-    backend.launch<&kernels::steps_in_block<kernels::step_chain<Steps...>>>({.threads = block}, chain_of(std::exchange(waiting, 0), steps...));
+    const auto block = static_cast<int>(std::min<std::int64_t>(
+        round_up(std::exchange(threads, 0), kernels::warp_size), kernels::most_block_threads));
+    backend.launch<&kernels::steps_in_block<kernels::step_chain<Steps...>>>(
+        {.threads = block}, chain_of(std::exchange(waiting, 0), steps...));
   };
   int index = 0;
   const auto add = [&]<class Step>(const Step& step) {

@@ -47,7 +47,8 @@ HMOE_DETAIL_INLINE layer_traffic measure_traffic(const dispatcher_options& optio
   require_in_range("the query's max_tokens", query.max_tokens, 0, options.max_tokens);
   dispatcher_options roomy = options;
   for (int rank = 0; rank < ranks; ++rank) {
-    check_host_ids(options, query.max_tokens != 0 ? query.max_tokens : options.max_tokens, rank, ids_of_rank[rank]);
+    check_host_ids(options, query.max_tokens != 0 ? query.max_tokens : options.max_tokens, rank,
+                   ids_of_rank[rank]);
     const std::int64_t spare = std::ssize(where.experts_of(rank)) - ceil_div(options.experts, ranks);
     roomy.spare_slots = std::max(roomy.spare_slots, static_cast<int>(spare));
   }

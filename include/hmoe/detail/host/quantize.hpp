@@ -159,8 +159,9 @@ class row_quantizer {
 template <std::same_as<host_backend> Backend>
 void quantize_rows(Backend& backend, const quantize_job& job) {
   if (job.failure.fill_if(nullptr, 0, 1)) return;
-  const bool stream = job.places.in_inboxes() && worth_streaming(job.where.items * job.where.per_item,
-                                      coded_layout::of(job.format, job.source.width).bytes());
+  const bool stream =
+      job.places.in_inboxes() && worth_streaming(job.where.items * job.where.per_item,
+                                                 coded_layout::of(job.format, job.source.width).bytes());
   parallel_runs(backend, job.where.items, grain_for(job.source.row_bytes()),
                 [&](std::int64_t first, std::int64_t last) {
                   with_format(job.format, [&]<class Format>(Format) {

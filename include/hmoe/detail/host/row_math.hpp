@@ -15,7 +15,7 @@ namespace hmoe::detail {
 struct term {
   const std::byte* row;
   float weight;
-  bool wide;  // in a mixed sum: float32, among terms of a narrower type
+  bool wide;      // in a mixed sum: float32, among terms of a narrower type
   bool ends_run;  // in a sum by runs
 };
 
@@ -53,7 +53,8 @@ void sum_rows(const term* terms, int count, std::int64_t first, std::int64_t wid
       else
         add_term<T>(sums, terms[i], first, lanes);
       if (Kind != sum_kind::by_runs || !terms[i].ends_run) continue;
-      for (std::int64_t lane = 0; lane < lanes; ++lane) total[lane] += static_cast<float>(partial_sum<T>(sums[lane]));
+      for (std::int64_t lane = 0; lane < lanes; ++lane)
+        total[lane] += static_cast<float>(partial_sum<T>(sums[lane]));
       sums.fill(sum_start);
     }
     for (std::int64_t lane = 0; lane < lanes; ++lane)

@@ -85,7 +85,8 @@ HMOE_DETAIL_AVX2 inline void store_alternate(bfloat16* to, __m256 even, __m256 o
 template <class T>
 HMOE_DETAIL_AVX2 inline __m256 rounded_to(__m256 values) {
   if constexpr (std::is_same_v<T, float>) return values;
-  return _mm256_castsi256_ps(_mm256_slli_epi32(shift_to_nearest_even<half_bits>(_mm256_castps_si256(values)), half_bits));
+  return _mm256_castsi256_ps(
+      _mm256_slli_epi32(shift_to_nearest_even<half_bits>(_mm256_castps_si256(values)), half_bits));
 }
 
 /// `row_lanes` floats. Named, because compilers keep an array in memory unless they unroll its loops.

@@ -81,7 +81,9 @@ inline void copy_items(host_backend& backend, const scatter_job& job) {
   const row_math math(backend);
   const bool to_inboxes = job.places.in_inboxes();
   const bool stream =
-      to_inboxes && worth_streaming(job.rows_written != 0 ? job.rows_written : job.where.items * job.where.per_item, job.bytes);
+      to_inboxes &&
+      worth_streaming(job.rows_written != 0 ? job.rows_written : job.where.items * job.where.per_item,
+                      job.bytes);
   parallel_runs(backend, job.where.live_items(), grain_for(job.bytes * job.where.per_item),
                 [&](std::int64_t first, std::int64_t last) {
                   for (std::int64_t item = first; item < last; ++item) {
@@ -89,7 +91,8 @@ inline void copy_items(host_backend& backend, const scatter_job& job) {
                     const std::byte* coming = job.source.of(std::min(item + 1, last - 1));
                     for (const address at : addresses_of(job.where, item)) {
                       if (!at.has_row()) continue;
-                      math.copy(job.places.row(at), source, job.bytes, stream, std::exchange(coming, nullptr));
+                      math.copy(job.places.row(at), source, job.bytes, stream,
+                                std::exchange(coming, nullptr));
                       if (to_inboxes) *job.places.value(at) = at.weight;
                     }
                   }
@@ -98,7 +101,8 @@ inline void copy_items(host_backend& backend, const scatter_job& job) {
 }
 
 template <class Prepare = addresses_ready, class... Steps>
-void scatter_rows(host_backend& backend, const scatter_job& job, const Prepare& prepare = {}, const Steps&... afterwards) {
+void scatter_rows(host_backend& backend, const scatter_job& job, const Prepare& prepare = {},
+                  const Steps&... afterwards) {
   prepare_addresses(backend, job.where, prepare);
   copy_items(backend, job);
   run(backend, afterwards...);
@@ -110,12 +114,15 @@ inline int terms_of_item(const gather_job& job, std::int64_t item, term* terms) 
   int count = 0;
   for (auto at = all.begin(); at != all.end(); ++at) {
     if (at->target == address::failed) return -1;
-    if (!at->has_row() || (job.by_target && std::ranges::count(all.begin(), at, at->target, &address::target) > 0)) continue;
+    if (!at->has_row() ||
+        (job.by_target && std::ranges::count(all.begin(), at, at->target, &address::target) > 0))
+      continue;
     for (auto same = at; same != (job.by_target ? all.end() : at + 1); ++same) {
       if (same->target != at->target) continue;
       // Every NaN weight counts as the plain one, as the vector code's rounding needs.
       const float weight = std::isnan(same->weight) ? std::numeric_limits<float>::quiet_NaN() : same->weight;
-      terms[count++] = {job.places.row(*same), job.weighted ? weight : 1.0F, same->target >= job.first_wide, false};
+      terms[count++] = {job.places.row(*same), job.weighted ? weight : 1.0F, same->target >= job.first_wide,
+                        false};
     }
     terms[count - 1].ends_run = true;
   }
@@ -140,7 +147,8 @@ void gather_item(const row_math& math, const gather_job& job, std::int64_t item,
 inline void sum_items(host_backend& backend, const gather_job& job) {
   if (job.failure.fill_if(nullptr, 0, 1)) return;
   const row_math math(backend);
-  parallel_runs(backend, job.where.live_items(), grain_for(job.width * size_of(job.type) * job.where.per_item),
+  parallel_runs(backend, job.where.live_items(),
+                grain_for(job.width * size_of(job.type) * job.where.per_item),
                 [&](std::int64_t first, std::int64_t last) {
                   // Only the sum of an expert's replicas can have more terms than a token has choices.
                   std::array<term, limits::top_k + 1> few;

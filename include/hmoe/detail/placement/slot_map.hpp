@@ -40,8 +40,8 @@ struct slot_map {
   }
 };
 
-/// A map's memory. Its layout is the same for every placement, so that a map of an earlier one still reads valid
-/// tables. With no base it only measures.
+/// A map's memory. Its layout is the same for every placement, so that a map of an earlier one still reads
+/// valid tables. With no base it only measures.
 class slot_tables {
  public:
   slot_tables(std::byte* base, std::int64_t experts, std::int32_t slots_per_rank, int ranks)
@@ -78,7 +78,8 @@ class slot_tables {
         std::int32_t slot = rank * slots_per_rank_;
         for (const std::int32_t expert : where.experts_of(rank)) {
           expert_slots& slots = experts_[expert];
-          (where.replicas_of(expert) > 1 ? replica_slot_[slots.first + slots.replicas] : slots.first) = slot++;
+          (where.replicas_of(expert) > 1 ? replica_slot_[slots.first + slots.replicas] : slots.first) =
+              slot++;
           ++slots.replicas;
         }
       }

@@ -49,7 +49,8 @@ class divisor {
     constexpr int half = 32;
     if (index > UINT32_MAX) return index / value_;
     const auto low = static_cast<std::uint32_t>(index);
-    const std::uint64_t high = (reciprocal_ >> half) * low + (std::uint64_t{static_cast<std::uint32_t>(reciprocal_)} * low >> half);
+    const std::uint64_t high =
+        (reciprocal_ >> half) * low + (std::uint64_t{static_cast<std::uint32_t>(reciprocal_)} * low >> half);
     return value_ == 1 ? low : static_cast<std::uint32_t>(high >> half);
   }
 
@@ -67,7 +68,8 @@ struct split_index {
       : whole(by.into(index)), rest(static_cast<std::int32_t>(index - whole * by)) {}
   /// For a number that is seldom divided by.
   HMOE_HOST_DEVICE split_index(std::int64_t index, std::integral auto by)
-      : whole(index <= UINT32_MAX ? static_cast<std::uint32_t>(index) / static_cast<std::uint32_t>(by) : index / by),
+      : whole(index <= UINT32_MAX ? static_cast<std::uint32_t>(index) / static_cast<std::uint32_t>(by)
+                                  : index / by),
         rest(static_cast<std::int32_t>(index - whole * by)) {}
 };
 

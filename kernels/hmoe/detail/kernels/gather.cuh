@@ -14,7 +14,8 @@ inline constexpr int gathered_rows = 3;
 
 /// `Sum` is a `lane_sum` or a `wide_lane_sum`.
 template <class Sum>
-__device__ __forceinline__ void sum_pieces(const gather_job& job, const block_share& share, const divisor& pieces) {
+__device__ __forceinline__ void sum_pieces(const gather_job& job, const block_share& share,
+                                           const divisor& pieces) {
   if (has_failed(job)) return;
   using operand = typename Sum::operand;
   // Element-wise loads need a register each while in flight.
@@ -60,7 +61,8 @@ __device__ __forceinline__ void sum_pieces(const gather_job& job, const block_sh
 
 template <class Sum, class Chain>
 __global__ void __launch_bounds__(most_block_threads)
-    gather_rows(const __grid_constant__ gather_job job, divisor pieces, divisor blocks, const __grid_constant__ Chain steps) {
+    gather_rows(const __grid_constant__ gather_job job, divisor pieces, divisor blocks,
+                const __grid_constant__ Chain steps) {
   early_loads tables;
   tables.start(job.tables);
   const block_share share = block_share::of_pieces(job.where.live_items() * pieces, blocks);

@@ -19,7 +19,8 @@ struct block_share {
   bool is_final;  // of those that are
 
   /// A share is a whole number of `grains`, each of `grain` pieces, but for the end of all `pieces`.
-  __device__ block_share(std::int64_t pieces, std::int64_t grains, std::int32_t grain, const divisor& blocks) {
+  __device__ block_share(std::int64_t pieces, std::int64_t grains, std::int32_t grain,
+                         const divisor& blocks) {
     const std::int64_t per_block = larger<std::int64_t>(blocks.into(grains + blocks - 1), 1);
     first_grain = smaller(blockIdx.x * per_block, grains);
     last_grain = smaller(first_grain + per_block, grains);
@@ -38,7 +39,8 @@ struct block_share {
   __device__ std::int64_t first_of_warp() const { return first + threadIdx.x / warp_size; }
 };
 
-/// Loads the job's small tables into the block's cache, all at once, so that no thread later waits for them in turn.
+/// Loads the job's small tables into the block's cache, all at once, so that no thread later waits for them
+/// in turn.
 class early_loads {
  public:
   __device__ void start(const small_tables& tables) {
@@ -59,8 +61,8 @@ class early_loads {
   std::uint32_t loaded_ = 0;
 };
 
-/// The first block does the steps, and the others wait for it. Blocks start in order, so the wait cannot keep that
-/// one from a multiprocessor. Only busy blocks may come here: the last of those clears the signal.
+/// The first block does the steps, and the others wait for it. Blocks start in order, so the wait cannot keep
+/// that one from a multiprocessor. Only busy blocks may come here: the last of those clears the signal.
 template <class Chain>
 __device__ void open_with(const Chain& steps, block_signals* signals) {
   if constexpr (!std::is_empty_v<Chain>) {
@@ -70,7 +72,8 @@ __device__ void open_with(const Chain& steps, block_signals* signals) {
       if (threadIdx.x == 0 && gridDim.x > 1) opened.store(1, cuda::memory_order_release);
       return;
     }
-    while (threadIdx.x == 0 && opened.load(cuda::memory_order_acquire) == 0) {}
+    while (threadIdx.x == 0 && opened.load(cuda::memory_order_acquire) == 0) {
+    }
     __syncthreads();
   }
 }
@@ -83,7 +86,8 @@ template <class Body, class... Rest>
 __device__ void do_meanwhile(const block_share& share, const step_chain<meanwhile<Body>, Rest...>& steps) {
   if (!share.is_final) return;
 #pragma unroll 1
-  for (std::int64_t i = blockDim.x - 1 - threadIdx.x; i < steps.first.size; i += blockDim.x) steps.first.body(i);
+  for (std::int64_t i = blockDim.x - 1 - threadIdx.x; i < steps.first.size; i += blockDim.x)
+    steps.first.body(i);
 }
 
 template <class Chain>
@@ -96,14 +100,15 @@ __device__ void do_afterwards(const step_chain<meanwhile<Body>, Rest...>& steps)
   steps.rest.run();
 }
 
-/// The last busy block to get here does the steps, after all the others' writes. A release at the system's scope
-/// in those steps then covers the writes to peers too. Only that block may wait for peers, and no other is left, so
-/// the wait cannot keep any kernel of any stream from a multiprocessor.
+/// The last busy block to get here does the steps, after all the others' writes. A release at the system's
+/// scope in those steps then covers the writes to peers too. Only that block may wait for peers, and no other
+/// is left, so the wait cannot keep any kernel of any stream from a multiprocessor.
 template <class Chain>
 __device__ void finish_with(const block_share& share, block_signals* signals, const Chain& steps) {
   if constexpr (!std::is_empty_v<Chain>) {
     if (signals == nullptr || !share.is_busy) return;
-    // Each block adds one, and the final one takes off their number, so the count comes back to 0 with the last.
+    // Each block adds one, and the final one takes off their number, so the count comes back to 0 with the
+    // last.
     const std::int32_t added = share.is_final ? -static_cast<std::int32_t>(blockIdx.x) : 1;
     bool last = added == 0;
     __syncthreads();

@@ -9,7 +9,8 @@
 namespace hmoe::detail::kernels {
 
 inline constexpr int row_threads = 256;
-/// For a grid of one wave: fewer blocks have to count themselves off, and the last has more threads for its steps.
+/// For a grid of one wave: fewer blocks have to count themselves off, and the last has more threads for its
+/// steps.
 inline constexpr int wave_threads = 512;
 /// Enough bytes in flight, at full occupancy, to cover the latency of HBM.
 inline constexpr int loads_in_flight = 4;

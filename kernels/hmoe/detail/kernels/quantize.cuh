@@ -1,7 +1,8 @@
-// A quantising dispatch: a warp codes a piece of a token once, and writes it to each of the token's
+// Codes and decodes rows. A warp codes a piece of a token once, and writes it to each of the token's
 // addresses.
 #pragma once
 
+#include <climits>
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
@@ -15,31 +16,47 @@ inline constexpr int values_per_lane = 16;
 inline constexpr int quantized_piece = warp_size * values_per_lane;
 /// Where a row has a scale of its own, every warp first reads all of it, and so should then code more of it.
 template <class Format>
-inline constexpr int quantized_span = (scales_rows<Format> ? 4 : 1) * quantized_piece;
+inline constexpr int quantized_span = (scales_rows<Format> ? 2 : 1) * quantized_piece;
 
-/// The element type is a run-time value here, so that a format is one kernel.
+/// Calls `visitor` with an empty pack. The element type is a run-time value here, so that a format is one
+/// kernel.
+template <class Visitor>
+__device__ void with_packs(element_type type, bool aligned, const Visitor& visitor) {
+  if (type == element_type::f32)
+    aligned ? visitor(pack<float, true>{}) : visitor(pack<float, false>{});
+  else if (type == element_type::f16)
+    aligned ? visitor(pack<float16, true>{}) : visitor(pack<float16, false>{});
+  else
+    aligned ? visitor(pack<bfloat16, true>{}) : visitor(pack<bfloat16, false>{});
+}
+
+template <class Code>
+struct alignas(values_per_lane* Code::bits / CHAR_BIT) lane_codes {
+  static constexpr int per_word = sizeof(std::uint32_t) * CHAR_BIT / Code::bits;
+
+  std::uint32_t words[values_per_lane / per_word];
+
+  __device__ std::uint32_t operator[](int i) const {
+    return (words[i / per_word] >> (i % per_word * Code::bits)) & ((1U << Code::bits) - 1);
+  }
+  __device__ void add(int i, std::uint32_t codes) {
+    words[i / per_word] |= codes << (i % per_word * Code::bits);
+  }
+};
+
 struct lane_values {
   float values[values_per_lane];
 
   __device__ lane_values(const any_rows& source, bool aligned, std::int64_t item, int start) {
-    if (source.type == element_type::f32)
-      aligned ? load<float, true>(source, item, start) : load<float, false>(source, item, start);
-    else if (source.type == element_type::f16)
-      aligned ? load<float16, true>(source, item, start) : load<float16, false>(source, item, start);
-    else
-      aligned ? load<bfloat16, true>(source, item, start) : load<bfloat16, false>(source, item, start);
-  }
-
-  template <class T, bool Aligned>
-  __device__ void load(const any_rows& source, std::int64_t item, int start) {
-    using packed = pack<T, Aligned>;
+    with_packs(source.type, aligned, [&]<class T, bool Aligned>(pack<T, Aligned> empty) {
 #pragma unroll
-    for (int first = 0; first < values_per_lane; first += packed::size) {
-      packed some;
-      some.load(source.row<const T>(item), start + first, static_cast<int>(source.width));
+      for (int first = 0; first < values_per_lane; first += empty.size) {
+        pack<T, Aligned> some;
+        some.load(source.row<const T>(item), start + first, static_cast<int>(source.width));
 #pragma unroll
-      for (int i = 0; i < packed::size; ++i) values[first + i] = some[i];
-    }
+        for (int i = 0; i < some.size; ++i) values[first + i] = some[i];
+      }
+    });
   }
 
   template <class Format>
@@ -75,8 +92,19 @@ __device__ formats::row_scaling scale_row(const quantize_job& job, bool aligned,
   if constexpr (scales_rows<Format>) {
     if (job.largest_magnitude > 0) return Format::scale_row(job.largest_magnitude);
     std::uint32_t largest = 0;
-    for (int start = lane_index() * values_per_lane; start < job.source.width; start += quantized_piece)
-      largest = lane_values(job.source, aligned, item, start).largest<Format>(largest);
+    with_packs(job.source.type, aligned, [&]<class T, bool Aligned>(pack<T, Aligned> empty) {
+      constexpr int at_once = Aligned ? 2 * loads_in_flight : 1;
+      const int width = static_cast<int>(job.source.width);
+      for (int start = lane_index() * empty.size; start < width; start += at_once * warp_size * empty.size) {
+        pack<T, Aligned> packs[at_once];
+#pragma unroll
+        for (int p = 0; p < at_once; ++p)
+          packs[p].load(job.source.row<const T>(item), start + p * warp_size * empty.size, width);
+#pragma unroll
+        for (int i = 0; i < at_once * empty.size; ++i)
+          largest = with_magnitude<Format>(largest, packs[i / empty.size][i % empty.size]);
+      }
+    });
     return Format::scale_row(bits_as<float>(largest_of_lanes<warp_size>(largest)));
   } else {
     return {};
@@ -87,19 +115,13 @@ template <class Format>
 __device__ void quantize_piece(const quantize_job& job, bool aligned, std::int64_t item, int start,
                                const formats::row_scaling& row_scale, warp_addresses targets) {
   using code = typename Format::code;
-  constexpr int per_word = 32 / code::bits;
   const lane_values mine(job.source, aligned, item, start);
   const block_coder<Format> coder(largest_of_lanes<Format::block / values_per_lane>(mine.largest<Format>(0)),
                                   row_scale);
-  struct alignas(values_per_lane * code::bits / 8) {
-    std::uint32_t words[values_per_lane / per_word];
-  } codes{};
+  lane_codes<code> codes{};
 #pragma unroll
-  for (int i = 0; i < values_per_lane; i += 2) {
-    codes.words[i / per_word] |=
-        two_codes<code>(coder.scaled(mine.values[i]), coder.scaled(mine.values[i + 1]))
-        << (i % per_word * code::bits);
-  }
+  for (int i = 0; i < values_per_lane; i += 2)
+    codes.add(i, two_codes<code>(coder.scaled(mine.values[i]), coder.scaled(mine.values[i + 1])));
   const coded_layout layout = coded_layout::of<Format>(job.source.width);
   while (targets.any()) {
     std::byte* const row = targets.take_row();
@@ -115,7 +137,7 @@ __device__ void quantize_piece(const quantize_job& job, bool aligned, std::int64
 
 template <class Format>
 __global__ void __launch_bounds__(most_block_threads)
-    quantize_rows(const __grid_constant__ quantize_job job, std::uint32_t spans, bool aligned) {
+    quantize_rows(const __grid_constant__ quantize_job job, divisor spans, bool aligned) {
   if (has_failed(job)) return;
   for (std::int64_t index = warp_index(); index < job.where.items * spans; index += warp_count()) {
     const auto [item, span] = split_index(index, spans);
@@ -134,22 +156,35 @@ __global__ void __launch_bounds__(most_block_threads)
   }
 }
 
-/// As a step, by row and column.
+/// As a step, by row and run of `values_per_lane` columns.
 template <class Format>
-struct decode_value {
+struct decode_values {
+  using code = typename Format::code;
+
   decode_job job;
+  divisor runs;  // in a row
+  bool aligned;
 
   __device__ void operator()(std::int64_t i) const {
-    const auto [row, column] = split_index(i, job.output.width);
-    using code = typename Format::code;
-    const float meaning = code::decode(code_at<code>(job.source.codes.row(row), column));
-    const float scale = job.scale<Format>(row, column / Format::block);
-    if (job.output.type == element_type::f32)
-      job.output.row<float>(row)[column] = decoded_value<float>(meaning, scale);
-    else if (job.output.type == element_type::f16)
-      job.output.row<float16>(row)[column] = float16(decoded_value<float16>(meaning, scale));
+    const auto [row, run] = split_index(i, runs);
+    const float scale = job.scale<Format>(row, run * values_per_lane / Format::block);
+    const std::byte* const from = job.source.codes.row(row) + run * sizeof(lane_codes<code>);
+    lane_codes<code> codes;
+    if (aligned)
+      codes = *reinterpret_cast<const lane_codes<code>*>(from);
     else
-      job.output.row<bfloat16>(row)[column] = bfloat16(decoded_value<bfloat16>(meaning, scale));
+      memcpy(&codes, from, sizeof codes);
+    with_packs(job.output.type, aligned, [&]<class T, bool Aligned>(pack<T, Aligned> packed) {
+#pragma unroll
+      for (int first = 0; first < values_per_lane; first += packed.size) {
+        float values[packed.size];
+#pragma unroll
+        for (int n = 0; n < packed.size; ++n)
+          values[n] = decoded_value<T>(code::decode(codes[first + n]), scale);
+        packed.rounded(values).store(job.output.row<T>(row), run * values_per_lane + first,
+                                     static_cast<int>(job.output.width));
+      }
+    });
   }
 };
 

@@ -1,5 +1,5 @@
-// Stable ranking among equal keys. A block takes a key for each thread at a time. A key's ordinal is the number of
-// equal ones in earlier tiles, in earlier warps of its tile, and in earlier lanes of its warp.
+// Stable ranking among equal keys. A block takes a key for each thread at a time. A key's ordinal is the
+// number of equal ones in earlier tiles, in earlier warps of its tile, and in earlier lanes of its warp.
 #pragma once
 
 #include <cstdint>
@@ -46,7 +46,9 @@ __device__ inline std::int32_t rank_tile(int bin) {
     ordinal += ranks.totals[bin];
 #pragma unroll
     for (int word = 0; word < rank_storage::words; ++word) {
-      const std::uint32_t earlier = word < own_word ? ~0U : word == own_word ? (1U << own_byte * byte_bits) - 1 : 0;
+      const std::uint32_t earlier = word < own_word    ? ~0U
+                                    : word == own_word ? (1U << own_byte * byte_bits) - 1
+                                                       : 0;
       ordinal += static_cast<std::int32_t>((ranks.by_warp[word][bin] & earlier) * each_byte >> top_byte);
     }
   }

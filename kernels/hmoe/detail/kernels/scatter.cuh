@@ -11,7 +11,8 @@
 namespace hmoe::detail::kernels {
 
 template <class Word>
-__device__ __forceinline__ void scatter_pieces(const scatter_job& job, const block_share& share, const divisor& pieces) {
+__device__ __forceinline__ void scatter_pieces(const scatter_job& job, const block_share& share,
+                                               const divisor& pieces) {
   if (has_failed(job)) return;
   const int row_words = static_cast<int>(job.bytes / sizeof(Word));
   for (std::int64_t index = share.first_of_warp(); index < share.last; index += block_share::warps()) {
@@ -26,7 +27,8 @@ __device__ __forceinline__ void scatter_pieces(const scatter_job& job, const blo
       lane_words<Word> words;
       words.load(reinterpret_cast<const Word*>(source) + start, row_words - start);
       if (piece == 0) targets.deliver_weights(job.places);
-      while (targets.any()) words.store(reinterpret_cast<Word*>(targets.take_row()) + start, row_words - start);
+      while (targets.any())
+        words.store(reinterpret_cast<Word*>(targets.take_row()) + start, row_words - start);
     }
   }
 }
@@ -34,13 +36,15 @@ __device__ __forceinline__ void scatter_pieces(const scatter_job& job, const blo
 /// A block that has to write the addresses first takes whole items, so that it reads only its own.
 template <class Word, class Opening, class Prepare, class Chain>
 __global__ void __launch_bounds__(most_block_threads)
-    scatter_rows(const __grid_constant__ scatter_job job, divisor pieces, divisor blocks, const __grid_constant__ Opening opening, bool opens, const __grid_constant__ Prepare prepare,
+    scatter_rows(const __grid_constant__ scatter_job job, divisor pieces, divisor blocks,
+                 const __grid_constant__ Opening opening, bool opens, const __grid_constant__ Prepare prepare,
                  const __grid_constant__ Chain steps) {
   constexpr bool prepares = !std::is_same_v<Prepare, addresses_ready>;
   early_loads tables;
   if (!opens) tables.start(job.tables);
   const std::int64_t items = job.where.live_items();
-  const block_share share = prepares ? block_share(items * pieces, items, pieces, blocks) : block_share::of_pieces(items * pieces, blocks);
+  const block_share share = prepares ? block_share(items * pieces, items, pieces, blocks)
+                                     : block_share::of_pieces(items * pieces, blocks);
   if (opens && share.is_busy) {
     open_with(opening, job.signals);
     tables.start(job.tables);
@@ -48,7 +52,8 @@ __global__ void __launch_bounds__(most_block_threads)
   do_meanwhile(share, steps);
   if constexpr (prepares) {
 #pragma unroll 1
-    for (std::int64_t i = share.first_grain * job.where.per_item + threadIdx.x; i < share.last_grain * job.where.per_item; i += blockDim.x)
+    for (std::int64_t i = share.first_grain * job.where.per_item + threadIdx.x;
+         i < share.last_grain * job.where.per_item; i += blockDim.x)
       prepare(i);
     __syncthreads();
   }

@@ -42,7 +42,8 @@ __device__ inline std::int32_t scan_block(std::int32_t value, std::int32_t& carr
   value = scan_warp(value);
   if (lane_index() == warp_size - 1) of_warps[warp] = value;
   __syncthreads();
-  const std::int32_t warps = scan_warp(lane_index() * warp_size < static_cast<int>(blockDim.x) ? of_warps[lane_index()] : 0);
+  const std::int32_t warps =
+      scan_warp(lane_index() * warp_size < static_cast<int>(blockDim.x) ? of_warps[lane_index()] : 0);
   const std::int32_t before = __shfl_sync(whole_warp, warps, larger(warp - 1, 0));
   value = saturating_add{}(saturating_add{}(carried, warp == 0 ? 0 : before), value);
   carried = saturating_add{}(carried, __shfl_sync(whole_warp, warps, warp_size - 1));

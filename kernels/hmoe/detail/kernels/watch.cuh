@@ -102,7 +102,9 @@ struct meet_neighbour {
     if (mine.tag == where.tag) return;
     // The other neighbours must hear of it too, so the rank halts only when its other threads have posted.
     for (int other = 0; other < where.neighbours;) {
-      if (load_acquire(&where.entered[other]) == number || *static_cast<volatile std::int32_t*>(reporter.halted) != 0) ++other;
+      if (load_acquire(&where.entered[other]) == number ||
+          *static_cast<volatile std::int32_t*>(reporter.halted) != 0)
+        ++other;
     }
     reporter.raise(fault::mismatch);
   }

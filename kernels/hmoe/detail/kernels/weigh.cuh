@@ -9,7 +9,8 @@ namespace hmoe::detail::kernels {
 
 __device__ inline float sum_of_lanes(float value) {
 #pragma unroll
-  for (int distance = warp_size / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(whole_warp, value, distance);
+  for (int distance = warp_size / 2; distance > 0; distance /= 2)
+    value += __shfl_xor_sync(whole_warp, value, distance);
   return value;
 }
 
@@ -26,13 +27,15 @@ __global__ void __launch_bounds__(row_threads) weigh_rows(const __grid_constant_
     T* const row = job.rows.row<T>(index);
     const float weight = job.weights[index];
     float dot = 0;
-    for (int start = static_cast<int>(threadIdx.x) * packed::size; start < width; start += packs_at_once * block_elements) {
+    for (int start = static_cast<int>(threadIdx.x) * packed::size; start < width;
+         start += packs_at_once * block_elements) {
       packed mine[packs_at_once];
       packed others[packs_at_once];
 #pragma unroll
       for (int p = 0; p < packs_at_once; ++p) {
         mine[p].load(row, start + p * block_elements, width);
-        if (job.dots != nullptr) others[p].load(job.others.row<const T>(index), start + p * block_elements, width);
+        if (job.dots != nullptr)
+          others[p].load(job.others.row<const T>(index), start + p * block_elements, width);
       }
 #pragma unroll
       for (int p = 0; p < packs_at_once; ++p) {

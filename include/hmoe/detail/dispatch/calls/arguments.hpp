@@ -117,8 +117,8 @@ struct call_result {
 
   template <class T>
   inbox<T> arrivals() && {
-    const matrix_view<T> rows{reinterpret_cast<T*>(own_rows != nullptr ? own_rows : buffer->rows), made.inbox_rows(), width,
-                              stride / std::int64_t{sizeof(T)}};
+    const matrix_view<T> rows{reinterpret_cast<T*>(own_rows != nullptr ? own_rows : buffer->rows),
+                              made.inbox_rows(), width, stride / std::int64_t{sizeof(T)}};
     return {std::move(made), std::move(buffer), rows, layout, format};
   }
 };

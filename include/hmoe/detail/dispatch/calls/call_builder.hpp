@@ -32,8 +32,8 @@ class call_builder {
     return run(split);
   }
 
-  /// For a call that makes its plan, and perhaps sends rows. If anything is wrong, the rank still takes part, with no
-  /// tokens, so that all fail.
+  /// For a call that makes its plan, and perhaps sends rows. If anything is wrong, the rank still takes part,
+  /// with no tokens, so that all fail.
   call_result planning(dispatch_path path, const plan_call& routed, const row_call* asked, bool split) && {
     job_.path = path;
     result_.makes_plan = true;
@@ -48,7 +48,8 @@ class call_builder {
       job_.choices = no_choices(checks_.shape, checks_.most_tokens(routed));
       if (asked != nullptr) expect_rows_of(*asked);
     }
-    constexpr std::array of_path{operation::plan, operation::direct_dispatch, operation::dispatch_tokens, operation::dispatch_shared};
+    constexpr std::array of_path{operation::plan, operation::direct_dispatch, operation::dispatch_tokens,
+                                 operation::dispatch_shared};
     job_.what = of_path.at(static_cast<std::size_t>(path));
     return run(split);
   }
@@ -121,14 +122,17 @@ class call_builder {
         start(operation::dispatch_backward, motion::values_back, weighting::expert);
         checks_.inbox_order("row_gradients", *asked.extra, job_.plan, 1, asked.extra->columns);
         check_vector(checks_.backend, "row_gradients", *asked.extra, job_.plan->inbox_rows);
-        job_.row_gradients = matrix_view{static_cast<const float*>(asked.extra->data), job_.plan->inbox_rows, 1};
+        job_.row_gradients =
+            matrix_view{static_cast<const float*>(asked.extra->data), job_.plan->inbox_rows, 1};
         read_weights_gradient(asked.weights_gradient, weighting::expert,
                               "this form of weights_backward is for weighting::expert.");
         break;
       case row_operation::token_weights_backward:
         start(operation::dispatch_backward, motion::values_back, weighting::expert);
-        checks_.inbox_order("choice_gradients", *asked.extra, job_.plan, job_.plan->inbox_rows, options_.top_k);
-        job_.row_gradients = matrix_view{static_cast<const float*>(asked.extra->data), asked.extra->rows, options_.top_k, asked.extra->stride};
+        checks_.inbox_order("choice_gradients", *asked.extra, job_.plan, job_.plan->inbox_rows,
+                            options_.top_k);
+        job_.row_gradients = matrix_view{static_cast<const float*>(asked.extra->data), asked.extra->rows,
+                                         options_.top_k, asked.extra->stride};
         read_weights_gradient(asked.weights_gradient, options_.weighting, "");
         break;
     }
@@ -153,12 +157,16 @@ class call_builder {
   /// The side with a row per inbox row, if it is the caller's.
   void read_rows(const char* name, const any_view& view) {
     // How many rows come is not known before the plan is made, unless the sizes are fixed.
-    const std::int64_t least = options_.sizing == sizing::exact ? 0 : checks_.shape.capacity(job_.path, job_.choices.most_tokens);
+    const std::int64_t least =
+        options_.sizing == sizing::exact ? 0 : checks_.shape.capacity(job_.path, job_.choices.most_tokens);
     const std::int64_t rows = job_.plan != nullptr ? job_.plan->inbox_rows : std::max(view.rows, least);
     const bool coded = job_.form != coding::plain;
-    result_.source = checks_.inbox_order(name, view, job_.plan, rows, coded ? job_.layout.bytes() : job_.tokens.width);
-    require(!coded || (view.stride == view.columns && reinterpret_cast<std::uintptr_t>(view.data) % coded_layout::alignment == 0),
-            name, " is for quantised rows, so it must have no gaps, and be aligned to ", coded_layout::alignment, " bytes.");
+    result_.source =
+        checks_.inbox_order(name, view, job_.plan, rows, coded ? job_.layout.bytes() : job_.tokens.width);
+    require(!coded || (view.stride == view.columns &&
+                       reinterpret_cast<std::uintptr_t>(view.data) % coded_layout::alignment == 0),
+            name, " is for quantised rows, so it must have no gaps, and be aligned to ",
+            coded_layout::alignment, " bytes.");
     job_.rows = rows_of(view);
     check_apart(name, view, job_.coded);
     check_apart(name, view, tokens_name_, job_.tokens.bytes());
@@ -169,8 +177,7 @@ class call_builder {
   void read_format(const row_call& asked) {
     require(options_.weighting != weighting::input,
             "a quantised dispatch cannot apply weighting::input; use weighting::expert.");
-    job_.form = asked.what == row_operation::dispatch_quantizing ? coding::quantize
-                                                                 : coding::quantized;
+    job_.form = asked.what == row_operation::dispatch_quantizing ? coding::quantize : coding::quantized;
     job_.coded = asked.coded;
     job_.layout = layout_of(asked);
     job_.largest_magnitude = asked.largest_magnitude;
@@ -252,7 +259,8 @@ class call_builder {
                 (what != row_operation::combine_backward || !asked.extra),
             "dispatch_tokens made this plan, so weights_backward takes the [n, k] gradient of its weights.");
     require(options_.weighting != weighting::input,
-            "dispatch_tokens cannot apply weighting::input, since a row serves several choices; use weighting::expert.");
+            "dispatch_tokens cannot apply weighting::input, since a row serves several choices; use "
+            "weighting::expert.");
     require(options_.summation != summation::by_choice,
             "the experts sum a rank's choices of each row of dispatch_tokens, so those cannot return with "
             "summation::by_choice; use by_node, or dispatch.");

@@ -20,37 +20,45 @@ template <class Backend>
 dispatch_engine<Backend>::dispatch_engine(std::shared_ptr<Backend> backend,
                                           std::unique_ptr<any_transport> world,
                                           const dispatcher_options& options, element_type type)
-    : state_(std::make_unique<dispatch_state<Backend>>(std::move(backend), std::move(world), options, type)) {}
+    : state_(std::make_unique<dispatch_state<Backend>>(std::move(backend), std::move(world), options, type)) {
+}
 
 template <class Backend>
 dispatch_engine<Backend>::~dispatch_engine() = default;
 
 template <class Backend>
 plan dispatch_engine<Backend>::plan(const plan_call& asked) {
-  return call_builder<Backend>(*state_, make_plan<Backend>, nullptr).planning(dispatch_path::planned, asked, nullptr, false).made;
+  return call_builder<Backend>(*state_, make_plan<Backend>, nullptr)
+      .planning(dispatch_path::planned, asked, nullptr, false)
+      .made;
 }
 
 template <class Backend>
 const row_coder<Backend>* dispatch_engine<Backend>::coder() {
-  static constexpr row_coder<Backend> all{quantize_tokens<Backend>, encode_results<Backend>, decode_results<Backend>};
+  static constexpr row_coder<Backend> all{quantize_tokens<Backend>, encode_results<Backend>,
+                                          decode_results<Backend>};
   return &all;
 }
 
 template <class Backend>
-call_result dispatch_engine<Backend>::move(const hmoe::plan& made, const row_call& asked, bool split, const row_coder<Backend>* formats) {
+call_result dispatch_engine<Backend>::move(const hmoe::plan& made, const row_call& asked, bool split,
+                                           const row_coder<Backend>* formats) {
   return call_builder<Backend>(*state_, move_along_plan<Backend>, formats).along(made, asked, split);
 }
 
 template <class Backend>
-call_result dispatch_engine<Backend>::dispatch(dispatch_path path, const plan_call& routed, const row_call& asked, bool split,
+call_result dispatch_engine<Backend>::dispatch(dispatch_path path, const plan_call& routed,
+                                               const row_call& asked, bool split,
                                                const row_coder<Backend>* formats) {
-  return call_builder<Backend>(*state_, dispatch_own_tokens<Backend>, formats).planning(path, routed, &asked, split);
+  return call_builder<Backend>(*state_, dispatch_own_tokens<Backend>, formats)
+      .planning(path, routed, &asked, split);
 }
 
 template <class Backend>
-call_result dispatch_engine<Backend>::dispatch_shared(const plan_call& routed, const row_call& asked, bool split,
-                                                      const row_coder<Backend>* formats) {
-  return call_builder<Backend>(*state_, dispatch_shared_tokens<Backend>, formats).planning(dispatch_path::shared, routed, &asked, split);
+call_result dispatch_engine<Backend>::dispatch_shared(const plan_call& routed, const row_call& asked,
+                                                      bool split, const row_coder<Backend>* formats) {
+  return call_builder<Backend>(*state_, dispatch_shared_tokens<Backend>, formats)
+      .planning(dispatch_path::shared, routed, &asked, split);
 }
 
 template <class Backend>
@@ -64,10 +72,14 @@ void dispatch_engine<Backend>::wait_unseen(const call_result& begun) {
 }
 
 template <class Backend>
-call_result dispatch_engine<Backend>::lease(const hmoe::plan& made, std::int64_t width, std::int64_t element_bytes) {
+call_result dispatch_engine<Backend>::lease(const hmoe::plan& made, std::int64_t width,
+                                            std::int64_t element_bytes) {
   const plan_storage& stored = state_->checks().own(made);
   state_->checks().width("the lease", width, element_bytes);
-  return {.made = made, .buffer = state_->parts().memory.take_inbox(&stored, &stored), .width = width, .stride = width * element_bytes};
+  return {.made = made,
+          .buffer = state_->parts().memory.take_inbox(&stored, &stored),
+          .width = width,
+          .stride = width * element_bytes};
 }
 
 template <class Backend>
@@ -85,13 +97,16 @@ std::int64_t dispatch_engine<Backend>::arranged_bytes(const coded_rows& rows, sc
 }
 
 template <class Backend>
-void dispatch_engine<Backend>::arrange_scales(const coded_rows& rows, scale_layout layout, vector_view<std::byte> output) {
+void dispatch_engine<Backend>::arrange_scales(const coded_rows& rows, scale_layout layout,
+                                              vector_view<std::byte> output) {
   const view_checks<Backend> checks = state_->checks();
-  const detail::lease held = checks.coded(rows, rows.codes.rows, coded_layout::of(rows.format, options().hidden));
+  const detail::lease held =
+      checks.coded(rows, rows.codes.rows, coded_layout::of(rows.format, options().hidden));
   const arranged_scales order = arrangement(rows, layout);
   check_view(checks.backend, "output", output, order.bytes());
   checks.memory("output", bytes_of(as_row(output)));
-  require(reinterpret_cast<std::uintptr_t>(output.data) % alignof(float) == 0, "output is not aligned to 4 bytes.");
+  require(reinterpret_cast<std::uintptr_t>(output.data) % alignof(float) == 0,
+          "output is not aligned to 4 bytes.");
   check_apart("output", as_row(output), rows);
   detail::arrange_scales(checks.backend, rows, held, order, output.data);
 }
@@ -100,17 +115,20 @@ template <class Backend>
 void dispatch_engine<Backend>::check_pipeline(std::int64_t parts) {
   require(parts > 0, "there are no parts; there must be at least 1.");
   const std::int64_t free = state_->parts().memory.free_inboxes();
-  require(free >= inboxes_for_parts, "inboxes is ", options().inboxes, " and ", free, " are free, but a pipeline needs ", inboxes_for_parts, ".");
+  require(free >= inboxes_for_parts, "inboxes is ", options().inboxes, " and ", free,
+          " are free, but a pipeline needs ", inboxes_for_parts, ".");
 }
 
 template <class Backend>
-void dispatch_engine<Backend>::check_token_rows(const char* name, const any_view& rows, std::int64_t tokens, std::int64_t width) {
+void dispatch_engine<Backend>::check_token_rows(const char* name, const any_view& rows, std::int64_t tokens,
+                                                std::int64_t width) {
   check_view(state_->checks().backend, name, rows, tokens, width);
   state_->checks().width(name, width, rows.element_bytes);
 }
 
 template <class Backend>
-void dispatch_engine<Backend>::check_inbox_rows(const hmoe::plan& made, const char* name, const any_view& rows, std::int64_t width) {
+void dispatch_engine<Backend>::check_inbox_rows(const hmoe::plan& made, const char* name,
+                                                const any_view& rows, std::int64_t width) {
   check_view(state_->checks().backend, name, rows, state_->checks().own(made).inbox_rows, width);
 }
 
@@ -146,7 +164,8 @@ void dispatch_engine<Backend>::move_experts(const hmoe::placement& from, const a
   state_->parts().ranks.peers().counting_refusal([&] {
     const slot_rows targets = checked("to_rows", to, to_rows);
     const slot_rows sources = checked("from_rows", from, from_rows);
-    detail::move_experts(state_->idle_parts().ranks, state_->experts(), sources, targets, summed ? std::optional(to_rows.type) : std::nullopt);
+    detail::move_experts(state_->idle_parts().ranks, state_->experts(), sources, targets,
+                         summed ? std::optional(to_rows.type) : std::nullopt);
   });
 }
 
@@ -196,12 +215,14 @@ template <class Backend>
 dispatch_counters dispatch_engine<Backend>::counters() {
   dispatch_parts<Backend>& parts = state_->idle_parts();
   Backend& on = parts.ranks.backend();
-  dispatch_counters all{.rows_received = std::vector<std::int64_t>(parts.shape.ranks), .peers = parts.ranks.counters()};
+  dispatch_counters all{.rows_received = std::vector<std::int64_t>(parts.shape.ranks),
+                        .peers = parts.ranks.counters()};
   if (Backend::asynchronous && parts.ranks.peers().poisoned()) return all;
   choice_tally tally;
   parts.ranks.wait_for_stream(on);
   on.copy(&tally, &parts.ledger.words()->tally, sizeof tally);
-  on.copy(all.rows_received.data(), parts.ledger.rows_received(), parts.shape.ranks * std::int64_t{sizeof(std::int64_t)});
+  on.copy(all.rows_received.data(), parts.ledger.rows_received(),
+          parts.shape.ranks * std::int64_t{sizeof(std::int64_t)});
   on.synchronize();
   all.choices = tally.choices;
   all.dropped = tally.dropped;

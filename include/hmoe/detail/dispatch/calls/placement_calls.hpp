@@ -16,8 +16,9 @@
 namespace hmoe::detail {
 
 inline void check_placement(const dispatch_shape& shape, const char* name, const placement& where) {
-  require(where.experts() == shape.options.experts && where.ranks() == shape.ranks, name, " has ", where.experts(),
-          " experts on ", where.ranks(), " ranks, but the dispatcher has ", shape.options.experts, " on ", shape.ranks, ".");
+  require(where.experts() == shape.options.experts && where.ranks() == shape.ranks, name, " has ",
+          where.experts(), " experts on ", where.ranks(), " ranks, but the dispatcher has ",
+          shape.options.experts, " on ", shape.ranks, ".");
 }
 
 template <class Backend>
@@ -31,14 +32,17 @@ void set_placement(dispatch_parts<Backend>& parts, const placement& where) {
     const std::vector<std::uint64_t> prints = gather(ranks.peers(), own_fingerprint);
     if (std::ranges::count(prints, prints.front()) == ranks.size()) return;
     std::map<int, std::string> tables;
-    for (int rank = 0; rank < ranks.size(); ++rank) tables[rank] = text("fingerprint ", static_cast<std::uint32_t>(prints[rank]));
-    refusal.emplace(errc::disagreement, text("ranks disagree on the placement: ", name_differences(tables), "."));
+    for (int rank = 0; rank < ranks.size(); ++rank)
+      tables[rank] = text("fingerprint ", static_cast<std::uint32_t>(prints[rank]));
+    refusal.emplace(errc::disagreement,
+                    text("ranks disagree on the placement: ", name_differences(tables), "."));
   });
   if (refusal) throw error(*refusal);
   check_placement(parts.shape, "the placement", where);
   for (int rank = 0; rank < ranks.size(); ++rank) {
     require(std::ssize(where.experts_of(rank)) <= parts.shape.slots, "the placement gives rank ", rank, " ",
-            where.experts_of(rank).size(), " slots, but a rank has room for ", parts.shape.slots, "; raise spare_slots.");
+            where.experts_of(rank).size(), " slots, but a rank has room for ", parts.shape.slots,
+            "; raise spare_slots.");
   }
   parts.ledger.use(where);
 }
@@ -56,8 +60,8 @@ inline void check_slot_rows(const slot_rows& from, const slot_rows& to, int rank
 
 /// Sums if given a type; otherwise copies.
 template <class Backend>
-void move_experts(rank_context<Backend>& ranks, expert_mover<Backend>& experts, const slot_rows& from, const slot_rows& to,
-                  std::optional<element_type> summed) {
+void move_experts(rank_context<Backend>& ranks, expert_mover<Backend>& experts, const slot_rows& from,
+                  const slot_rows& to, std::optional<element_type> summed) {
   check_slot_rows(from, to, ranks.rank());
   Backend& on = ranks.backend();
   const operation what = summed ? operation::sum_replicas : operation::move_experts;
@@ -66,7 +70,8 @@ void move_experts(rank_context<Backend>& ranks, expert_mover<Backend>& experts, 
   const std::uint64_t form = mix(mix(fingerprint(from.where), fingerprint(to.where)),
                                  static_cast<std::uint64_t>(summed.value_or(element_type{})));
   // Rows that stay in place are the only copy of their weights.
-  const std::int64_t kept = !summed && overlap(from.rows, to.rows) ? std::min(from.rows.rows, to.rows.rows) : 0;
+  const std::int64_t kept =
+      !summed && overlap(from.rows, to.rows) ? std::min(from.rows.rows, to.rows.rows) : 0;
   const call_outputs outputs{.rows = to.rows.slice(kept, to.rows.rows - kept)};
   collective_or_nan(ranks, on, {.what = what, .bytes = to.rows.columns, .form = form}, outputs, nullptr, [&] {
     if (summed)

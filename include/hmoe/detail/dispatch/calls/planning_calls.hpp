@@ -11,7 +11,8 @@
 namespace hmoe::detail {
 
 template <class Backend, class Body>
-void planning_call(dispatch_parts<Backend>& parts, Backend& on, const transfer<Backend>& job, const Body& body) {
+void planning_call(dispatch_parts<Backend>& parts, Backend& on, const transfer<Backend>& job,
+                   const Body& body) {
   collective_or_throw_with_nan(parts.ranks, on, job.identity(), job.outputs(), [&] {
     if constexpr (!Backend::freeing_waits) parts.memory.release_outgrown();
     body();
@@ -28,17 +29,22 @@ void make_plan(dispatch_parts<Backend>& parts, Backend& on, const transfer<Backe
 /// A path's first call makes the fixed room in which it needs no counting. Gives whether that has windows, or
 /// nothing if the call is refused on all ranks.
 template <class Backend>
-std::optional<bool> provide_for_decoding(dispatch_parts<Backend>& parts, Backend& on, const transfer<Backend>& job) {
+std::optional<bool> provide_for_decoding(dispatch_parts<Backend>& parts, Backend& on,
+                                         const transfer<Backend>& job) {
   buffers<Backend>& memory = parts.memory;
   std::optional<bool>& windows = memory.decoding_windows(job.path);
   if (windows) return windows;
   parts.ranks.wait_for_stream(on);
   // With fixed sizes nothing grows later, so a fall-back to messages must provide for `plan` too.
   const std::optional<error> failure = memory.provide([&] {
-    return memory.bounds().for_decoding(job.path, memory.windows()).with(memory.bounds().at_first(memory.windows()));
+    return memory.bounds()
+        .for_decoding(job.path, memory.windows())
+        .with(memory.bounds().at_first(memory.windows()));
   });
   if (!failure) return windows = memory.windows();
-  job.outcome->refusal = error(failure->code(), text("there is no room for the buffers of ", name_of(job.what), ": ", cause_of(*failure), " Nothing has moved."),
+  job.outcome->refusal = error(failure->code(),
+                               text("there is no room for the buffers of ", name_of(job.what), ": ",
+                                    cause_of(*failure), " Nothing has moved."),
                                failure->native_code());
   return std::nullopt;
 }
@@ -52,7 +58,8 @@ void count_and_dispatch(dispatch_parts<Backend>& parts, Backend& on, transfer<Ba
   outward_mover(parts, on, job).send();
 }
 
-/// The carried planner, unless some rank's step is too large for it. A lone rank has nobody to ask, and just counts.
+/// The carried planner, unless some rank's step is too large for it. A lone rank has nobody to ask, and just
+/// counts.
 template <class Backend>
 void dispatch_own_tokens(dispatch_parts<Backend>& parts, Backend& on, const transfer<Backend>& job) {
   planning_call(parts, on, job, [&] {
@@ -64,7 +71,8 @@ void dispatch_own_tokens(dispatch_parts<Backend>& parts, Backend& on, const tran
   });
 }
 
-/// This sends nothing, so a rank that refuses its batch goes on to the call in which the others bring rows back.
+/// This sends nothing, so a rank that refuses its batch goes on to the call in which the others bring rows
+/// back.
 template <class Backend>
 void dispatch_shared_tokens(dispatch_parts<Backend>& parts, Backend& on, const transfer<Backend>& asked) {
   transfer<Backend> job = asked;

@@ -50,25 +50,26 @@ Tokens part_of(const Tokens& all, std::span<const plan> parts, int part) {
 /// `inner` has the tokens' width, unless it holds codes, and `outer` that of the experts' output.
 template <class Dispatcher>
 void check_batch(Dispatcher& moe, std::int64_t tokens, const any_view& inner, const any_view& outer,
-                    const char* inner_name, const char* outer_name) {
-  engine_of(moe).check_token_rows(inner_name, inner, tokens, inner.element_bytes == 1 ? inner.columns : moe.options().hidden);
+                 const char* inner_name, const char* outer_name) {
+  engine_of(moe).check_token_rows(inner_name, inner, tokens,
+                                  inner.element_bytes == 1 ? inner.columns : moe.options().hidden);
   engine_of(moe).check_token_rows(outer_name, outer, tokens, outer.columns);
   check_apart(inner_name, inner, outer_name, outer);
 }
 
 template <class Dispatcher>
-void check_parts(Dispatcher& moe, std::span<const plan> parts, const any_view& inner, const any_view& outer, const char* inner_name,
-                 const char* outer_name) {
+void check_parts(Dispatcher& moe, std::span<const plan> parts, const any_view& inner, const any_view& outer,
+                 const char* inner_name, const char* outer_name) {
   engine_of(moe).check_pipeline(std::ssize(parts));
   for (const plan& part : parts) engine_of(moe).check_plan(part);
   check_batch(moe, tokens_in(parts), inner, outer, inner_name, outer_name);
 }
 
-/// `send(part)` and `give_back(part, plan, rows)` begin split calls, which the queue of split calls runs in the
-/// order begun.
+/// `send(part)` and `give_back(part, plan, rows)` begin split calls, which the queue of split calls runs in
+/// the order begun.
 template <class Out, class Dispatcher, class Send, class Experts, class GiveBack>
-void run_parts(Dispatcher& moe, int count, std::int64_t width, const Send& send,
-               Experts& experts, const GiveBack& give_back) {
+void run_parts(Dispatcher& moe, int count, std::int64_t width, const Send& send, Experts& experts,
+               const GiveBack& give_back) {
   const auto abort_call = [&](const std::string& cause) {
     engine_of(moe).abort_call("the pipeline's experts threw: " + cause);
   };

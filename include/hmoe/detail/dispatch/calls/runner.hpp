@@ -15,7 +15,8 @@ namespace hmoe::detail {
 template <class Backend>
 class call_runner {
  public:
-  explicit call_runner(dispatch_parts<Backend>& parts) : parts_(parts), queue_(parts, parts.shape.options.max_multiprocessors) {}
+  explicit call_runner(dispatch_parts<Backend>& parts)
+      : parts_(parts), queue_(parts, parts.shape.options.max_multiprocessors) {}
 
   typename Backend::async_queue& queue() { return queue_; }
 
@@ -79,11 +80,13 @@ class call_runner {
     if (job.plan != nullptr) {
       windows = job.plan->layout.in_node != hop_kind::messages;
     } else {
-      require(!parts_.shape.exact(), name,
-              " cannot be captured in a graph with sizing::exact, which reads counts back; use sizing::fixed.");
+      require(
+          !parts_.shape.exact(), name,
+          " cannot be captured in a graph with sizing::exact, which reads counts back; use sizing::fixed.");
       if (job.path != dispatch_path::planned && parts_.shape.ranks > 1) {
-        require(parts_.memory.decoding_windows(job.path).has_value(), name,
-                " allocates its buffers when it is first called; call it once before capturing it in a graph.");
+        require(
+            parts_.memory.decoding_windows(job.path).has_value(), name,
+            " allocates its buffers when it is first called; call it once before capturing it in a graph.");
         windows = *parts_.memory.decoding_windows(job.path);
       }
     }

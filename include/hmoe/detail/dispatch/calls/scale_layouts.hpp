@@ -100,13 +100,15 @@ struct place_scale {
       to[order.index(row, block)] = real ? from.source.scales(row, block) : std::byte{0};
   }
 
-  /// E8M0 has no zero, and gives a block of zeros a subnormal scale, on which DeepGEMM traps. Any scale suits it.
+  /// E8M0 has no zero, and gives a block of zeros a subnormal scale, on which DeepGEMM traps. Any scale suits
+  /// it.
   HMOE_HOST_DEVICE float as_float(std::int64_t row, std::int64_t block) const {
     const float scale = from.scale<Format>(row, block);
     if (!has_e8m0_scales<Format> || from.source.scales(row, block) != std::byte{0}) return scale;
     using code = typename Format::code;
     bool zeros = true;
-    const std::int64_t end = smaller((block + 1) * Format::block, from.source.codes.columns * CHAR_BIT / code::bits);
+    const std::int64_t end =
+        smaller((block + 1) * Format::block, from.source.codes.columns * CHAR_BIT / code::bits);
     for (std::int64_t column = block * Format::block; column < end; ++column)
       zeros &= code::decode(code_at<code>(from.source.codes.row(row), column)) == 0;
     return zeros ? 0 : scale;
@@ -115,7 +117,8 @@ struct place_scale {
 
 /// `held` is the inbox that the rows lie in, if any.
 template <class Backend>
-void arrange_scales(Backend& on, const coded_rows& rows, const lease& held, const arranged_scales& order, std::byte* to) {
+void arrange_scales(Backend& on, const coded_rows& rows, const lease& held, const arranged_scales& order,
+                    std::byte* to) {
   filled_rows filled;
   if (held && rows.codes.stride > 0) {
     const plan_summary& made = *held->plan.load();

@@ -56,7 +56,8 @@ class dispatch_state {
       tables_.emplace(context_, routes_->own_tokens);
       ledger_.emplace(context_, *shape_, *routes_);
       errors_.emplace(context_, *shape_);
-      parts_.emplace(dispatch_parts<Backend>{context_, *shape_, *routes_, *tables_, *dense_, *buffers_, *ledger_, *errors_});
+      parts_.emplace(dispatch_parts<Backend>{context_, *shape_, *routes_, *tables_, *dense_, *buffers_,
+                                             *ledger_, *errors_});
       runner_.emplace(*parts_);
     });
     identity_ = context_.peers().current().object;
@@ -88,7 +89,9 @@ class dispatch_state {
   view_checks<Backend> checks() const { return {context_.backend(), *shape_, workspace(), identity_}; }
 
  private:
-  vector_view<std::byte> workspace() const { return workspace_claim_ ? shape_->options.workspace : vector_view<std::byte>{}; }
+  vector_view<std::byte> workspace() const {
+    return workspace_claim_ ? shape_->options.workspace : vector_view<std::byte>{};
+  }
 
   /// Two dispatchers may be at work at once, on other threads or streams, so a workspace serves only the
   /// first.

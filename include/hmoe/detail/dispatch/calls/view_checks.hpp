@@ -34,7 +34,8 @@ struct view_checks {
 
   /// The step's bound on every rank's tokens. A bad one counts as none, so that its rank can still take part.
   std::int64_t most_tokens(const plan_call& asked) const {
-    const bool applies = !shape.exact() && 0 < asked.max_tokens && asked.max_tokens <= shape.options.max_tokens;
+    const bool applies =
+        !shape.exact() && 0 < asked.max_tokens && asked.max_tokens <= shape.options.max_tokens;
     return applies ? asked.max_tokens : shape.options.max_tokens;
   }
 
@@ -44,8 +45,8 @@ struct view_checks {
     const std::int64_t most = asked.max_tokens != 0 ? asked.max_tokens : shape.options.max_tokens;
     std::int64_t first_token = 0;
     if (asked.parts > 0) {
-      require(asked.weights.rows == asked.ids.rows, "weights has ", asked.weights.rows, " tokens, but ids has ",
-              asked.ids.rows, ".");
+      require(asked.weights.rows == asked.ids.rows, "weights has ", asked.weights.rows,
+              " tokens, but ids has ", asked.ids.rows, ".");
       const part_cuts cuts{asked.ids.rows, asked.parts, most};
       first_token = cuts.start(asked.part);
       asked.ids = cuts.of(asked.ids, asked.part);
@@ -65,8 +66,9 @@ struct view_checks {
   }
 
   void width(const char* name, std::int64_t elements, std::int64_t element_bytes) const {
-    require(1 <= elements && elements <= shape.row_bytes / element_bytes, name, " has rows of ", elements, " elements of ",
-            element_bytes, " bytes, but a row must have from 1 element to ", shape.row_bytes, " bytes; raise max_row_bytes.");
+    require(1 <= elements && elements <= shape.row_bytes / element_bytes, name, " has rows of ", elements,
+            " elements of ", element_bytes, " bytes, but a row must have from 1 element to ", shape.row_bytes,
+            " bytes; raise max_row_bytes.");
   }
 
   void outside_workspace(const char* name, matrix_view<std::byte> view) const {
@@ -85,7 +87,8 @@ struct view_checks {
   }
 
   /// Gives the inbox that the rows lie in, if any. `made` is null for a plan that is yet to be made.
-  lease inbox_order(const char* name, const any_view& view, const plan_storage* made, std::int64_t rows, std::int64_t columns) const {
+  lease inbox_order(const char* name, const any_view& view, const plan_storage* made, std::int64_t rows,
+                    std::int64_t columns) const {
     // This comes before the shape, which it would explain.
     lease held = live_inbox_at(name, view.data, view.rows == 0 || view.columns == 0);
     require(!held || held->plan == made, name,

@@ -1,5 +1,6 @@
-// A dispatcher's memory: its workspace, its window, its inboxes and its plans. Each is replaced by a larger one when
-// a plan does not fit. A plan's addresses are row numbers, so it works in any buffers that are large enough.
+// A dispatcher's memory: its workspace, its window, its inboxes and its plans. Each is replaced by a larger
+// one when a plan does not fit. A plan's addresses are row numbers, so it works in any buffers that are large
+// enough.
 #pragma once
 
 #include <algorithm>
@@ -28,7 +29,8 @@ class buffers {
 
  public:
   /// Collective. `given` is the part of the caller's workspace that this dispatcher may use.
-  buffers(rank_context<Backend>& ranks, const dispatch_shape& shape, const rank_routes& routes, vector_view<std::byte> given)
+  buffers(rank_context<Backend>& ranks, const dispatch_shape& shape, const rank_routes& routes,
+          vector_view<std::byte> given)
       : context_(ranks),
         bounds_{shape, routes, Backend::windows_cross_links},
         given_(given),
@@ -39,8 +41,8 @@ class buffers {
     if (shape.exact() && shape.bounded) decoding_windows_.fill(windows());
     succeed_together(ranks.peers(), [&] {
       require(shape.options.workspace.data == nullptr || shape.options.workspace.size >= space_.bytes,
-              "the workspace is too small: it has ", shape.options.workspace.size, " bytes, and these options need ",
-              space_.bytes, "; see workspace_bytes.");
+              "the workspace is too small: it has ", shape.options.workspace.size,
+              " bytes, and these options need ", space_.bytes, "; see workspace_bytes.");
       free_plan();
     });
   }
@@ -70,16 +72,19 @@ class buffers {
   /// A plan that nobody holds. It allocates when more are alive than ever before.
   std::shared_ptr<plan_storage> free_plan() {
     // Live plans that were outgrown count too, so that repeating this step allocates nothing.
-    while (std::ranges::count_if(plans_, is_free) <= std::ranges::count_if(outgrown_plans_, std::not_fn(is_free)))
+    while (std::ranges::count_if(plans_, is_free) <=
+           std::ranges::count_if(outgrown_plans_, std::not_fn(is_free)))
       plans_.push_back(new_plan(room_));
     return *std::ranges::find_if(plans_, is_free);
   }
 
   /// Whether the room that `path` takes without counting has windows. Unset before the path's first call.
-  std::optional<bool>& decoding_windows(dispatch_path path) { return decoding_windows_[path == dispatch_path::shared ? 1 : 0]; }
+  std::optional<bool>& decoding_windows(dispatch_path path) {
+    return decoding_windows_[path == dispatch_path::shared ? 1 : 0];
+  }
 
-  /// Part of a collective call, with the stream idle: makes just the room that `needed()` gives, with windows or else
-  /// without.
+  /// Part of a collective call, with the stream idle: makes just the room that `needed()` gives, with windows
+  /// or else without.
   template <class Needed>
   std::optional<error> provide(const Needed& needed) {
     const bool had_windows = windows();
@@ -87,13 +92,14 @@ class buffers {
     return failure || windows() == had_windows ? failure : grow_together(needed(), false);
   }
 
-  /// Part of a collective call, with the stream idle. On failure all ranks get the same error, and no buffer has
-  /// changed. If a window cannot grow, none has either, and `windows` becomes false.
+  /// Part of a collective call, with the stream idle. On failure all ranks get the same error, and no buffer
+  /// has changed. If a window cannot grow, none has either, and `windows` becomes false.
   std::optional<error> grow_together(const room& needed, bool spare) {
     const std::vector<room_request> all = gather(context_.peers(), room_request{room_, needed, most_});
     std::optional<error> failure;
     std::string why_not;
-    const bool grown = (spare && try_rooms(all, true, why_not, failure)) || try_rooms(all, false, why_not, failure);
+    const bool grown =
+        (spare && try_rooms(all, true, why_not, failure)) || try_rooms(all, false, why_not, failure);
     if (!grown && !why_not.empty()) why_no_windows_ = why_not;
     release_outgrown();
     // Freeing waits for the whole GPU, so no rank may yet start a kernel that waits for another.
@@ -136,12 +142,14 @@ class buffers {
 
   /// A graph that is being captured will use today's buffers, however they grow later.
   void keep_for_graph() {
-    for (const std::shared_ptr<const void>& part : {std::shared_ptr<const void>(own_space_), {window_}, {inboxes_}}) {
+    for (const std::shared_ptr<const void>& part :
+         {std::shared_ptr<const void>(own_space_), {window_}, {inboxes_}}) {
       if (std::ranges::count(captured_, part) == 0) captured_.push_back(part);
     }
   }
 
-  /// Frees what growth left behind, once nothing uses it. Where freeing waits for the GPU, only while growing.
+  /// Frees what growth left behind, once nothing uses it. Where freeing waits for the GPU, only while
+  /// growing.
   void release_outgrown() {
     outgrown_.clear();
     std::erase_if(outgrown_plans_, is_free);
@@ -170,19 +178,24 @@ class buffers {
     return std::make_shared<plan_storage>(context_, shape(), bounds_.routes, rows);
   }
   std::shared_ptr<const pool> new_pool(std::int64_t rows) const {
-    return std::make_shared<pool>(context_, inbox_layout{rows, rows, shape().row_bytes}, shape().options.inboxes, nullptr);
+    return std::make_shared<pool>(context_, inbox_layout{rows, rows, shape().row_bytes},
+                                  shape().options.inboxes, nullptr);
   }
 
   /// Local. It makes no inboxes if those in a window will do.
   larger_parts allocate(const room& rows, bool has_inboxes = false) const {
-    require(rows[room::items] * shape().k <= limits::rows, "a rank may be sent ", rows[room::items], " tokens of ", shape().k,
-            " choices, past the limit of ", limits::rows, " choices; lower max_tokens or max_inbox_rows.");
+    require(rows[room::items] * shape().k <= limits::rows, "a rank may be sent ", rows[room::items],
+            " tokens of ", shape().k, " choices, past the limit of ", limits::rows,
+            " choices; lower max_tokens or max_inbox_rows.");
     larger_parts made{rows};
     const std::int64_t bytes = workspace(nullptr, shape(), bounds_.routes, rows).bytes;
     if (bytes > (own_space_ ? own_space_->bytes() : given_.size))
-      made.space = std::make_shared<memory_block>(context_.memory(), bytes, "the workspace; lower max_tokens or max_inbox_rows");
-    if (!has_inboxes && (!inboxes_ || rows[room::inbox] > room_[room::inbox])) made.inboxes = new_pool(rows[room::inbox]);
-    while (!room_.holds(rows, room::tokens, room::staged) && made.plans.size() < plans_.size()) made.plans.push_back(new_plan(rows));
+      made.space = std::make_shared<memory_block>(context_.memory(), bytes,
+                                                  "the workspace; lower max_tokens or max_inbox_rows");
+    if (!has_inboxes && (!inboxes_ || rows[room::inbox] > room_[room::inbox]))
+      made.inboxes = new_pool(rows[room::inbox]);
+    while (!room_.holds(rows, room::tokens, room::staged) && made.plans.size() < plans_.size())
+      made.plans.push_back(new_plan(rows));
     return made;
   }
 
@@ -190,7 +203,8 @@ class buffers {
     const std::lock_guard lock(mutex_);
     if (made.space) outgrown_.push_back(std::exchange(own_space_, made.space));
     if (made.window) outgrown_.push_back(std::exchange(window_, made.window));
-    for (const auto& [held, larger] : {std::pair(&inboxes_, made.inboxes), std::pair(&window_inboxes_, made.window_inboxes)}) {
+    for (const auto& [held, larger] :
+         {std::pair(&inboxes_, made.inboxes), std::pair(&window_inboxes_, made.window_inboxes)}) {
       if (larger && *held) outgrown_inboxes_.push_back(*held);
       if (larger) *held = larger;
     }
@@ -203,9 +217,11 @@ class buffers {
   }
 
   /// Collective. If it gives false, it has set `why_not` for a window, or `failure` for other memory.
-  bool try_rooms(std::span<const room_request> all, bool spare, std::string& why_not, std::optional<error>& failure) {
+  bool try_rooms(std::span<const room_request> all, bool spare, std::string& why_not,
+                 std::optional<error>& failure) {
     const auto any_lacks = [&](int first, int end) {
-      return std::ranges::any_of(all, [&](const room_request& one) { return !one.held.holds(one.needed, first, end); });
+      return std::ranges::any_of(
+          all, [&](const room_request& one) { return !one.held.holds(one.needed, first, end); });
     };
     const bool straight = windows() && !Backend::windows_cross_links && bounds_.routes.node_hop() != nullptr;
     const bool window_grows = windows() && (!window_ || any_lacks(room::window_items, room::window_inbox));
@@ -218,16 +234,21 @@ class buffers {
       for (int which = room::window_items; which < room::kinds; ++which) {
         if (!(which == room::window_inbox ? inboxes_grow : window_grows)) rows[which] = one.held[which];
       }
-      rows[room::inbox] = own_inboxes_grow ? std::max(rows[room::inbox], rows[room::window_inbox]) : one.held[room::inbox];
+      rows[room::inbox] =
+          own_inboxes_grow ? std::max(rows[room::inbox], rows[room::window_inbox]) : one.held[room::inbox];
     }
     const room& own = rooms[context_.rank()];
-    const inbox_layout layout{own[room::window_inbox],
-                              std::ranges::max(rooms, {}, [](const room& rows) { return rows[room::window_inbox]; })[room::window_inbox],
-                              shape().row_bytes};
+    const inbox_layout layout{
+        own[room::window_inbox],
+        std::ranges::max(rooms, {},
+                         [](const room& rows) { return rows[room::window_inbox]; })[room::window_inbox],
+        shape().row_bytes};
     why_not.clear();
     failure.reset();
     const auto open = [&](bool grows, std::int64_t bytes) {
-      return grows && why_not.empty() ? window<Backend>::open(context_.backend(), context_.peers(), bytes, why_not) : nullptr;
+      return grows && why_not.empty()
+                 ? window<Backend>::open(context_.backend(), context_.peers(), bytes, why_not)
+                 : nullptr;
     };
     auto for_inboxes = open(inboxes_grow, layout.bytes(shape().options.inboxes));
     auto for_hops = open(window_grows, window_layout(shape(), bounds_.routes, own).bytes());
@@ -236,7 +257,9 @@ class buffers {
     failure = try_together(context_.peers(), [&] {
       const bool one_pool = inboxes_grow && own[room::inbox] == layout.rows;
       made = allocate(own, one_pool);
-      if (inboxes_grow) made.window_inboxes = std::make_shared<pool>(context_, layout, shape().options.inboxes, std::move(for_inboxes));
+      if (inboxes_grow)
+        made.window_inboxes =
+            std::make_shared<pool>(context_, layout, shape().options.inboxes, std::move(for_inboxes));
       if (one_pool) made.inboxes = made.window_inboxes;
       if (window_grows) made.window = index_window(std::move(for_hops), rooms);
       context_.wait_for_stream(context_.backend());
@@ -245,7 +268,8 @@ class buffers {
     return !failure;
   }
 
-  std::shared_ptr<hop_window> index_window(std::unique_ptr<window<Backend>> memory, std::span<const room> rooms) const {
+  std::shared_ptr<hop_window> index_window(std::unique_ptr<window<Backend>> memory,
+                                           std::span<const room> rooms) const {
     const std::span<const int> neighbours = context_.nodes().ranks_of(bounds_.routes.roles.node);
     std::vector<std::byte*> starts;
     for (int part = 0; part < 2 * window_layout::areas; ++part) {

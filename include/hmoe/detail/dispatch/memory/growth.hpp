@@ -19,7 +19,8 @@ struct room_bounds {
   bool cross_links;
 
   plan_layout layout(dispatch_path path, planner_kind planner, bool windows, std::int64_t tokens) const {
-    return {shape, routes, planner, node_hop_kind(shape, routes, path, planner, windows, cross_links), tokens};
+    return {shape, routes, planner, node_hop_kind(shape, routes, path, planner, windows, cross_links),
+            tokens};
   }
   /// What the worst step needs. The carried planner's is the same for every step.
   room worst(dispatch_path path, planner_kind planner, bool windows) const {
@@ -44,7 +45,10 @@ struct room_bounds {
     // Only a relay can need more than this, up to the inboxes of its whole node.
     std::ranges::fill(usual.rows, shape.inbox_rows + shape.options.max_tokens * shape.k);
     usual[room::items] = usual[room::staged] *= std::max(routes.hops(), 1);
-    return on_any_path(windows).within(usual).with(for_decoding(dispatch_path::direct, windows)).with(for_decoding(dispatch_path::shared, windows));
+    return on_any_path(windows)
+        .within(usual)
+        .with(for_decoding(dispatch_path::direct, windows))
+        .with(for_decoding(dispatch_path::shared, windows));
   }
 
   room at_most(bool windows) const { return on_any_path(windows).with(on_any_path(false)); }
@@ -53,8 +57,10 @@ struct room_bounds {
   room on_any_path(bool windows) const {
     room all = worst(dispatch_path::planned, planner_kind::counted, windows);
     if (shape.exact()) all = all.with(worst(dispatch_path::direct, planner_kind::counted, windows));
-    const plan_layout shared = layout(dispatch_path::shared, planner_kind::shared, windows, shape.options.max_tokens);
-    return all.with(for_decoding(dispatch_path::direct, windows)).with(room::for_plan(shared, shape.options.max_tokens, 0));
+    const plan_layout shared =
+        layout(dispatch_path::shared, planner_kind::shared, windows, shape.options.max_tokens);
+    return all.with(for_decoding(dispatch_path::direct, windows))
+        .with(room::for_plan(shared, shape.options.max_tokens, 0));
   }
 };
 
@@ -70,8 +76,8 @@ struct room_request {
   room needed;
   room most;
 
-  /// Any rank may be the busiest one next, so all prepare for up to twice the mean. A rank far above that grows
-  /// alone.
+  /// Any rank may be the busiest one next, so all prepare for up to twice the mean. A rank far above that
+  /// grows alone.
   static room usual_of(std::span<const room_request> all) {
     constexpr std::int64_t usual_skew = 2;
     room largest;

@@ -38,8 +38,7 @@ class inbox_pool {
   /// Local. `shared` has room for `count` buffers, or is null if no other rank will reach them.
   inbox_pool(rank_context<Backend>& ranks, const inbox_layout& layout, int count,
              std::unique_ptr<window<Backend>> shared)
-      : layout_(layout),
-        memory_(std::make_shared<backing>(count)) {
+      : layout_(layout), memory_(std::make_shared<backing>(count)) {
     memory_->keep_resources = ranks.keep_memory();
     memory_->shared = std::move(shared);
     if (memory_->shared) {

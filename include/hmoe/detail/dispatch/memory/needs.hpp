@@ -11,8 +11,11 @@
 
 namespace hmoe::detail {
 
-inline step_memory bytes_of(const dispatch_shape& shape, const rank_routes& routes, const room& rows, bool windows) {
-  const auto inboxes = [&](std::int64_t count) { return inbox_layout{count, count, shape.row_bytes}.bytes(shape.options.inboxes); };
+inline step_memory bytes_of(const dispatch_shape& shape, const rank_routes& routes, const room& rows,
+                            bool windows) {
+  const auto inboxes = [&](std::int64_t count) {
+    return inbox_layout{count, count, shape.row_bytes}.bytes(shape.options.inboxes);
+  };
   // Inboxes in a window serve every plan, until the others need larger ones.
   const bool two_pools = 0 < rows[room::window_inbox] && rows[room::window_inbox] < rows[room::inbox];
   return {.inboxes = inboxes(rows[room::inbox]) + (two_pools ? inboxes(rows[room::window_inbox]) : 0),

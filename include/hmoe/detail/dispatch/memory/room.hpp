@@ -56,14 +56,17 @@ struct room {
     }
     rows[window_items] = larger(rows[window_items], one.arrived.items);
     const std::int64_t out = one.kind == hop_kind::leave ? held : one.arrived.items;
-    rows[window_rows] = larger(larger(rows[window_rows], out), one.results_stay ? one.arrived.results : one.sent.results);
+    rows[window_rows] =
+        larger(larger(rows[window_rows], out), one.results_stay ? one.arrived.results : one.sent.results);
   }
 
   static room for_plan(const plan_layout& layout, std::int64_t own_tokens, std::int64_t inbox_rows) {
     room needed = for_level(own_tokens, inbox_rows, layout.straight());
     const bool shared = layout.planner == planner_kind::shared;
     for (int index = 0; index < layout.hop_count; ++index)
-      needed.add(layout.hops[index], shared ? 0 : index == 0 ? own_tokens : layout.hops[index - 1].arrived.items);
+      needed.add(layout.hops[index], shared       ? 0
+                                     : index == 0 ? own_tokens
+                                                  : layout.hops[index - 1].arrived.items);
     if (shared) needed[items] = own_tokens * layout.hop_count;
     return needed;
   }

@@ -23,8 +23,8 @@ struct dispatch_shape {
   std::int32_t slots = 0;       // the most on one rank
   std::int64_t inbox_rows = 0;  // past which a plan overflows
   bool bounded = true;          // or else the inboxes start small, and grow
-  // The bytes of the longest row that a call takes, of an item's records, and of a row's room in a window and in
-  // a message.
+  // The bytes of the longest row that a call takes, of an item's records, and of a row's room in a window and
+  // in a message.
   std::int64_t row_bytes = 0;
   std::int64_t record_bytes = 0;
   std::int64_t window_row_bytes = 0;
@@ -36,8 +36,10 @@ struct dispatch_shape {
     // No format is longer than FP8. The weights' gradient travels as a row of k floats.
     row_bytes = std::max({options.hidden * size_of(type), options.max_row_bytes,
                           coded_row_bytes(row_format::fp8, options.hidden), k * std::int64_t{sizeof(float)}});
-    record_bytes = round_up(std::int64_t{sizeof(item_record)} + k * std::int64_t{sizeof(choice_record)}, packet_alignment);
-    window_row_bytes = round_up(std::max(row_bytes, options.hidden * size_of(returning_type(type))), packet_alignment);
+    record_bytes = round_up(std::int64_t{sizeof(item_record)} + k * std::int64_t{sizeof(choice_record)},
+                            packet_alignment);
+    window_row_bytes =
+        round_up(std::max(row_bytes, options.hidden * size_of(returning_type(type))), packet_alignment);
     staged_row_bytes = std::max(record_bytes + round_up(row_bytes, packet_alignment), window_row_bytes);
 
     const std::int64_t most_slots = ceil_div(options.experts, ranks) + options.spare_slots;
@@ -57,7 +59,8 @@ struct dispatch_shape {
   std::int32_t results_per_item() const { return by_choice() ? k : 1; }
   std::int32_t all_slots() const { return slots * ranks; }
 
-  /// The type in which rows of this type come back. Any rank's partial sum may need more range than the total.
+  /// The type in which rows of this type come back. Any rank's partial sum may need more range than the
+  /// total.
   element_type returning_type(element_type type) const {
     return ranks > 1 && !by_choice() && needs_wide_partial_sums(type) ? element_type::f32 : type;
   }

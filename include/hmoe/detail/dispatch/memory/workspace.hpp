@@ -11,8 +11,8 @@
 
 namespace hmoe::detail {
 
-/// A rank orders its choices by slot and by owner. It also does so by the next rank of each hop, in two ways with
-/// `by_choice`; the carried planner by that of the first, and in two more ways to see whether they fit.
+/// A rank orders its choices by slot and by owner. It also does so by the next rank of each hop, in two ways
+/// with `by_choice`; the carried planner by that of the first, and in two more ways to see whether they fit.
 inline constexpr int most_key_lists = 2 + 2 * most_stages;
 /// The most groups of ranks that add up their loads in one round of messages.
 inline constexpr int load_sum_radix = 8;
@@ -25,7 +25,8 @@ inline std::int64_t most_load_cells(const dispatch_shape& shape) {
 
 /// Of the blocks that the counted planner exchanges with every rank.
 inline std::int64_t largest_count_bytes(const dispatch_shape& shape) {
-  return std::max(count_block{shape.slots, most_stages}.bytes(), most_load_cells(shape) * std::int64_t{sizeof(std::int32_t)});
+  return std::max(count_block{shape.slots, most_stages}.bytes(),
+                  most_load_cells(shape) * std::int64_t{sizeof(std::int32_t)});
 }
 
 /// With no base it only measures.
@@ -84,11 +85,11 @@ struct workspace {
 
 /// A window has two halves, and barrier n publishes half n % 2.
 ///
-/// So a slow rank never sees a window overwritten, although no barrier guards it. A rank writes that half, its own or
-/// a neighbour's, only after it has left barrier n - 1, and reads it only until it enters barrier n + 1. The half is
-/// next written for barrier n + 2, by a rank that has left barrier n + 1, which every reader must have entered by
-/// then. This holds whatever calls come in between, as they all count the same barriers. A rank that has given up a
-/// barrier writes no more.
+/// So a slow rank never sees a window overwritten, although no barrier guards it. A rank writes that half,
+/// its own or a neighbour's, only after it has left barrier n - 1, and reads it only until it enters barrier
+/// n + 1. The half is next written for barrier n + 2, by a rank that has left barrier n + 1, which every
+/// reader must have entered by then. This holds whatever calls come in between, as they all count the same
+/// barriers. A rank that has given up a barrier writes no more.
 struct window_layout {
   enum area : std::uint8_t { headers, records, rows, areas };
 
@@ -98,8 +99,10 @@ struct window_layout {
   window_layout(const dispatch_shape& shape, const rank_routes& routes, const room& most) {
     const std::int64_t blocks = routes.node_hop() == nullptr ? 0 : routes.node_hop()->most_blocks;
     offsets[records] = round_up(routes.neighbours * first_prefix_bytes(shape, blocks), block_alignment);
-    offsets[rows] = offsets[records] + round_up(bounded_product(most[room::window_items], shape.record_bytes), block_alignment);
-    half_bytes = offsets[rows] + round_up(bounded_product(most[room::window_rows], shape.window_row_bytes), block_alignment);
+    offsets[rows] = offsets[records] +
+                    round_up(bounded_product(most[room::window_items], shape.record_bytes), block_alignment);
+    half_bytes = offsets[rows] +
+                 round_up(bounded_product(most[room::window_rows], shape.window_row_bytes), block_alignment);
   }
 
   std::int64_t bytes() const { return bounded_product(half_bytes, 2); }

@@ -1,4 +1,5 @@
-// A quantised combine: the sums in messages between nodes are coded where they lie, and decoded where they arrive.
+// A quantised combine: the sums in messages between nodes are coded where they lie, and decoded where they
+// arrive.
 #pragma once
 
 #include <bit>
@@ -18,11 +19,13 @@ struct result_coding {
 };
 
 template <class Backend>
-void encode_results(rank_context<Backend>& ranks, Backend& on, const result_coding& how, std::byte* first, std::int64_t rows) {
+void encode_results(rank_context<Backend>& ranks, Backend& on, const result_coding& how, std::byte* first,
+                    std::int64_t rows) {
   const std::int64_t row_bytes = coded_row_bytes(how.format, how.width);
   scratch_frame frame(ranks.scratch());
   // Whole powers of two, so that the chance differences between steps do not make the scratch space grow.
-  std::byte* const coded = frame.take<std::byte>(std::bit_ceil<std::uint64_t>(rows * row_bytes), "a quantised combine").data;
+  std::byte* const coded =
+      frame.take<std::byte>(std::bit_ceil<std::uint64_t>(rows * row_bytes), "a quantised combine").data;
   quantize_rows(on, quantize_job{.where = {nullptr, rows, 1},
                                  .places = places_of({coded, rows, row_bytes}),
                                  .source = {first, rows, how.width, how.stride, how.type},
@@ -31,12 +34,15 @@ void encode_results(rank_context<Backend>& ranks, Backend& on, const result_codi
 }
 
 template <class Backend>
-void decode_results(rank_context<Backend>& ranks, Backend& on, const result_coding& how, std::byte* first, std::int64_t rows) {
+void decode_results(rank_context<Backend>& ranks, Backend& on, const result_coding& how, std::byte* first,
+                    std::int64_t rows) {
   const coded_layout layout = coded_layout::of(how.format, how.width);
   scratch_frame frame(ranks.scratch());
-  std::byte* const coded = frame.take<std::byte>(std::bit_ceil<std::uint64_t>(rows * layout.bytes()), "a quantised combine").data;
+  std::byte* const coded =
+      frame.take<std::byte>(std::bit_ceil<std::uint64_t>(rows * layout.bytes()), "a quantised combine").data;
   on.copy(coded, first, rows * layout.bytes());
-  decode_rows(on, decode_job{parts_of(coded, rows, layout, how.format), {first, rows, how.width, how.stride, how.type}});
+  decode_rows(on, decode_job{parts_of(coded, rows, layout, how.format),
+                             {first, rows, how.width, how.stride, how.type}});
 }
 
 template <class Backend>

@@ -1,4 +1,5 @@
-// Where one call's packets lie in one hop: in the workspace if they are messages, and otherwise in the windows.
+// Where one call's packets lie in one hop: in the workspace if they are messages, and otherwise in the
+// windows.
 #pragma once
 
 #include <cstddef>
@@ -27,8 +28,12 @@ class hop_areas {
   bool by_messages() const { return layout().kind == hop_kind::messages; }
   /// Whether these packets are those of the downstream peers.
   bool is_downstream(access use) const { return (use == access::writing) != form_.back; }
-  const std::vector<hop_peer>& peers(access use) const { return is_downstream(use) ? peers().downstream : peers().upstream; }
-  std::int32_t own(access use) const { return is_downstream(use) ? peers().own_downstream : peers().own_upstream; }
+  const std::vector<hop_peer>& peers(access use) const {
+    return is_downstream(use) ? peers().downstream : peers().upstream;
+  }
+  std::int32_t own(access use) const {
+    return is_downstream(use) ? peers().own_downstream : peers().own_upstream;
+  }
 
   /// Where each peer's rows start, and how many it has, as the host knows them.
   packet_starts host_counts(access use) const {
@@ -49,7 +54,8 @@ class hop_areas {
     if (by_messages()) return in_messages(use).past(form_.prefix_bytes + form_.record_bytes);
     if (form_.back) return in_windows(use, window_layout::rows, !layout().results_stay, 0, form_.row_bytes);
     const bool pushed = layout().kind == hop_kind::push;
-    return in_windows(use, window_layout::rows, pushed, pushed ? spacing() * parts_.shape.window_row_bytes : 0, form_.row_bytes);
+    return in_windows(use, window_layout::rows, pushed,
+                      pushed ? spacing() * parts_.shape.window_row_bytes : 0, form_.row_bytes);
   }
 
   /// The steps of the barrier, which do nothing for messages.
@@ -78,16 +84,18 @@ class hop_areas {
     const access other = use == access::writing ? access::reading : access::writing;
     downstream.self = own(use);
     downstream.own_stride = form_.stride();
-    downstream.own_rows = upstream.row({own(other), layout().spaced ? 0 : host_counts(other)[own(other)] - host_counts(use)[own(use)]});
+    downstream.own_rows = upstream.row(
+        {own(other), layout().spaced ? 0 : host_counts(other)[own(other)] - host_counts(use)[own(use)]});
     return downstream;
   }
 
   /// `gap` lies between the writers' packets, if they are in the reader's window.
-  row_places in_windows(access use, window_layout::area area, bool at_reader, std::int64_t gap, std::int64_t stride) const {
+  row_places in_windows(access use, window_layout::area area, bool at_reader, std::int64_t gap,
+                        std::int64_t stride) const {
     const bool here = (use == access::reading) == at_reader;
     const std::int32_t self = parts_.routes.roles.lane;
-    return {.windows = {parts_.memory.window_starts(area), parts_.ranks.barriers_entered(), parts_.routes.neighbours,
-                        use == access::writing ? 1 : 0, here ? self : -1},
+    return {.windows = {parts_.memory.window_starts(area), parts_.ranks.barriers_entered(),
+                        parts_.routes.neighbours, use == access::writing ? 1 : 0, here ? self : -1},
             .gap = here ? gap : 0,
             .offset = here ? 0 : self * gap,
             .stride = stride};

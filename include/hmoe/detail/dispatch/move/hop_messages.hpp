@@ -31,20 +31,27 @@ enum class message_sizes : std::uint8_t {
 template <class Backend>
 class hop_messages {
  public:
-  hop_messages(const hop_areas<Backend>& areas, Backend& on, message_sizes sizes, const result_coding& coding = {},
-               const row_coder<Backend>* coder = nullptr)
+  hop_messages(const hop_areas<Backend>& areas, Backend& on, message_sizes sizes,
+               const result_coding& coding = {}, const row_coder<Backend>* coder = nullptr)
       : areas_(areas),
         context_(areas.parts().ranks),
         on_(on),
         sizes_(sizes),
         coding_(coding),
-        coded_bytes_(coding.format == row_format::none || areas.peers().carries_totals || areas.peers().in_node ? 0 : coded_row_bytes(coding.format, coding.width)),
+        coded_bytes_(coding.format == row_format::none || areas.peers().carries_totals ||
+                             areas.peers().in_node
+                         ? 0
+                         : coded_row_bytes(coding.format, coding.width)),
         coder_(coder),
         tags_in_headers_(areas.by_messages() && prefix() > 0 && context_.io().can_capture()) {}
 
   /// The steps around `exchange`, which tag and check the headers if the transport is on a stream.
-  auto open() const { return context_.io().open_batch(tags_in_headers_ ? headers(access::writing) : header_list{}); }
-  auto close() const { return context_.io().close_batch(tags_in_headers_ ? headers(access::reading) : header_list{}); }
+  auto open() const {
+    return context_.io().open_batch(tags_in_headers_ ? headers(access::writing) : header_list{});
+  }
+  auto close() const {
+    return context_.io().close_batch(tags_in_headers_ ? headers(access::reading) : header_list{});
+  }
 
   /// Of a row in a message to another node.
   std::int64_t network_stride() const { return coded_bytes_ != 0 ? coded_bytes_ : areas_.form().stride(); }
@@ -57,7 +64,9 @@ class hop_messages {
     } else if (context_.peers().features().short_receives && !context_.io().can_capture()) {
       move(0, true);
       fetch(access::reading);
-      for_each_peer(access::reading, [&](std::int32_t peer, int rank) { context_.peers().count_received(rank, bytes(access::reading, peer)); });
+      for_each_peer(access::reading, [&](std::int32_t peer, int rank) {
+        context_.peers().count_received(rank, bytes(access::reading, peer));
+      });
     } else {
       move_headers();
       move(packet_header_bytes, false);
@@ -68,16 +77,20 @@ class hop_messages {
  private:
   std::int64_t prefix() const { return areas_.form().prefix_bytes; }
   bool is_coded(access use, std::int32_t peer) const {
-    return coded_bytes_ != 0 && context_.nodes().node_of(areas_.peers(use)[peer].rank) != areas_.parts().routes.roles.node;
+    return coded_bytes_ != 0 &&
+           context_.nodes().node_of(areas_.peers(use)[peer].rank) != areas_.parts().routes.roles.node;
   }
-  std::int64_t stride(access use, std::int32_t peer) const { return is_coded(use, peer) ? coded_bytes_ : areas_.form().stride(); }
+  std::int64_t stride(access use, std::int32_t peer) const {
+    return is_coded(use, peer) ? coded_bytes_ : areas_.form().stride();
+  }
 
   header_list headers(access use) const {
     const row_places all = areas_.headers(use);
     return {all.base, all.gap, static_cast<std::int32_t>(areas_.peers(use).size()), areas_.own(use)};
   }
   message_header* fetched(access use) const {
-    return reinterpret_cast<message_header*>(areas_.parts().ledger.read_back()) + (use == access::writing ? 0 : areas_.parts().routes.most_peers);
+    return reinterpret_cast<message_header*>(areas_.parts().ledger.read_back()) +
+           (use == access::writing ? 0 : areas_.parts().routes.most_peers);
   }
   void fetch(access use) {
     run(on_, each(headers(use).count, fetch_header{headers(use), fetched(use)}));
@@ -91,19 +104,21 @@ class hop_messages {
   /// The ranks of a shared batch do not yet know that their rows are alike, so its room is for the longest.
   std::int64_t padded_bytes(access use, std::int32_t peer) const {
     const bool shared = areas_.plan().layout.planner == planner_kind::shared;
-    return prefix() + padded_rows(use, peer) * (shared ? areas_.parts().shape.window_row_bytes : stride(use, peer));
+    return prefix() +
+           padded_rows(use, peer) * (shared ? areas_.parts().shape.window_row_bytes : stride(use, peer));
   }
   std::int64_t bytes(access use, std::int32_t peer) const {
     if (sizes_ == message_sizes::padded) return padded_bytes(use, peer);
-    if (sizes_ == message_sizes::headers) return std::clamp(fetched(use)[peer].bytes, prefix(), padded_bytes(use, peer));
+    if (sizes_ == message_sizes::headers)
+      return std::clamp(fetched(use)[peer].bytes, prefix(), padded_bytes(use, peer));
     return prefix() + areas_.host_counts(use).count(peer) * stride(use, peer);
   }
   std::byte* start(const row_places& all, access use, std::int32_t peer) const {
     return all.row({peer, areas_.layout().spaced ? 0 : areas_.host_counts(use)[peer]});
   }
 
-  /// Calls `visit(peer, rank)` for the others. Each rank sends to the next ones and receives from the previous ones,
-  /// so that they do not all start on one link.
+  /// Calls `visit(peer, rank)` for the others. Each rank sends to the next ones and receives from the
+  /// previous ones, so that they do not all start on one link.
   template <class Visit>
   void for_each_peer(access use, const Visit& visit) const {
     const std::vector<hop_peer>& peers = areas_.peers(use);
@@ -122,10 +137,12 @@ class hop_messages {
     const row_places sent = areas_.headers(access::writing);
     const row_places received = areas_.headers(access::reading);
     for_each_peer(access::writing, [&](std::int32_t peer, int rank) {
-      messages.send(rank, start(sent, access::writing, peer) + skipped, size(access::writing, peer) - skipped);
+      messages.send(rank, start(sent, access::writing, peer) + skipped,
+                    size(access::writing, peer) - skipped);
     });
     for_each_peer(access::reading, [&](std::int32_t peer, int rank) {
-      messages.receive(rank, start(received, access::reading, peer) + skipped, size(access::reading, peer) - skipped);
+      messages.receive(rank, start(received, access::reading, peer) + skipped,
+                       size(access::reading, peer) - skipped);
     });
     messages.open_sizes = open_sizes;
     messages.tags_in_headers = tags_in_headers_;
@@ -155,12 +172,12 @@ class hop_messages {
   void recode(access use) {
     const auto coder = use == access::writing ? coder_->encode : coder_->decode;
     const auto change = [&](access side, std::int32_t peer) {
-      const std::int64_t rows = std::min((bytes(side, peer) - prefix()) / coded_bytes_, padded_rows(side, peer));
+      const std::int64_t rows =
+          std::min((bytes(side, peer) - prefix()) / coded_bytes_, padded_rows(side, peer));
       if (rows > 0) coder(context_, on_, coding_, start(areas_.rows(side), side, peer), rows);
     };
     for_each_peer(use, [&](std::int32_t peer, int /*rank*/) {
-      if (is_coded(use, peer) && (use == access::reading || !areas_.peers().spreads))
-        change(use, peer);
+      if (is_coded(use, peer) && (use == access::reading || !areas_.peers().spreads)) change(use, peer);
     });
     if (areas_.peers().spreads && !areas_.peers(use).empty())
       change(access::writing, areas_.own(access::writing) == 0 ? 1 : 0);

@@ -1,5 +1,6 @@
-// Brings rows back along a plan. Each rank sums its own experts' rows of a token, and each rank that passed the token
-// on sums what comes back to it. So the bits do not depend on the planner, nor on how a hop's packets move.
+// Brings rows back along a plan. Each rank sums its own experts' rows of a token, and each rank that passed
+// the token on sums what comes back to it. So the bits do not depend on the planner, nor on how a hop's
+// packets move.
 #pragma once
 
 #include <algorithm>
@@ -54,8 +55,10 @@ class return_mover {
     const std::int64_t at_once = columns_at_once(staged);
     for (std::int64_t first = 0; first < job_.tokens.width; first += at_once) {
       const std::int64_t width = std::min(at_once, job_.tokens.width - first);
-      const std::int64_t coded_bytes = job_.coded.format == row_format::none ? 0 : coded_row_bytes(job_.coded.format, width);
-      const result_coding coding{job_.coded.format, width, staged, std::max(width * size_of(staged), coded_bytes)};
+      const std::int64_t coded_bytes =
+          job_.coded.format == row_format::none ? 0 : coded_row_bytes(job_.coded.format, width);
+      const result_coding coding{job_.coded.format, width, staged,
+                                 std::max(width * size_of(staged), coded_bytes)};
       walk(inbox.past(first * size_of(job_.tokens.type)), job_.tokens.columns(first, width).bytes(), coding,
            [&](int level, gather_job sums, const auto&... afterwards) {
              describe_sum(sums, level, first, coding);
@@ -68,23 +71,31 @@ class return_mover {
   /// Returns the gradient of each row's weight to the choice that the row came from.
   void fetch_values() {
     const bool of_tokens = plan_.path == dispatch_path::tokens;
-    const matrix_view<const float> given = job_.way == motion::values_back ? job_.row_gradients : matrix_view<const float>{job_.buffer->gradients, plan_.inbox_rows, 1};
+    const matrix_view<const float> given =
+        job_.way == motion::values_back
+            ? job_.row_gradients
+            : matrix_view<const float>{job_.buffer->gradients, plan_.inbox_rows, 1};
     row_places inbox = places_of(bytes_of(given));
     if (plan_.layout.straight()) inbox = share_values(inbox, given);
     const std::int64_t width = shape_.k / shape_.results_per_item();
     walk(inbox, bytes_of(job_.weights_gradient), {.stride = width * std::int64_t{sizeof(float)}},
          [&](int level, const gather_job& sums, const auto&... afterwards) {
-           const fetch_value fetch{sums.where, sums.places, sums.output, level == hops_ ? of_tokens : !shape_.by_choice(),
-                                   level == 0 || !shape_.by_choice(), sums.failure.flag};
-           run(on_, limited(each(sums.where.items * shape_.k, fetch), sums.where.live, shape_.k), afterwards...);
+           const fetch_value fetch{sums.where,
+                                   sums.places,
+                                   sums.output,
+                                   level == hops_ ? of_tokens : !shape_.by_choice(),
+                                   level == 0 || !shape_.by_choice(),
+                                   sums.failure.flag};
+           run(on_, limited(each(sums.where.items * shape_.k, fetch), sums.where.live, shape_.k),
+               afterwards...);
          });
     if (plan_.layout.straight()) meet_at_inboxes(parts_, on_, job_);
     run(on_, nan_if_failed(parts_.ranks, job_.outputs(), nullptr));
   }
 
  private:
-  /// With exact sizes a bad verdict is thrown. A GPU must be waited for to know it, which is not worth doing when no
-  /// bound or other rank's batch can be the cause: it then goes to the status.
+  /// With exact sizes a bad verdict is thrown. A GPU must be waited for to know it, which is not worth doing
+  /// when no bound or other rank's batch can be the cause: it then goes to the status.
   bool throws_verdict() const {
     if (!shape_.exact() || Backend::host_can_read) return shape_.exact();
     return (shape_.bounded || shared_) && !on_.capturing();
@@ -101,20 +112,23 @@ class return_mover {
     if constexpr (!Backend::windows_cross_links) {
       const matrix_view<std::byte> buffer{job_.buffer->rows, plan_.inbox_rows, job_.wire_bytes()};
       if (own.own_rows != buffer.data || own.own_stride != buffer.stride)
-        copy_blocks(on_, plan_.inbox_rows, buffer.columns, live_row{plan_.live_rows, job_.rows.bytes(), buffer});
+        copy_blocks(on_, plan_.inbox_rows, buffer.columns,
+                    live_row{plan_.live_rows, job_.rows.bytes(), buffer});
     }
     return meet_at_inboxes(parts_, on_, job_, own);
   }
 
   row_places share_values(const row_places& own, matrix_view<const float> given) {
-    if (given.data != job_.buffer->gradients) on_.copy(job_.buffer->gradients, given.data, given.rows * given.stride * sizeof(float));
+    if (given.data != job_.buffer->gradients)
+      on_.copy(job_.buffer->gradients, given.data, given.rows * given.stride * sizeof(float));
     row_places all = meet_at_inboxes(parts_, on_, job_, own);
     all.offset = parts_.memory.inboxes(&plan_)->layout().gradients_offset();
     all.stride = sizeof(float);
     return all;
   }
 
-  void describe_sum(gather_job& sums, int level, std::int64_t first_column, const result_coding& coding) const {
+  void describe_sum(gather_job& sums, int level, std::int64_t first_column,
+                    const result_coding& coding) const {
     const bool wide = coding.type != job_.tokens.type;
     sums.width = coding.width;
     sums.type = job_.tokens.type;
@@ -134,18 +148,22 @@ class return_mover {
     sums.where.per_item = 1;
   }
 
-  /// Calls `sum(level, job, steps...)` for each level from the last, with the job's addresses filled in, and makes
-  /// the hops in between. A shared batch goes a room's worth of tokens at a time.
+  /// Calls `sum(level, job, steps...)` for each level from the last, with the job's addresses filled in, and
+  /// makes the hops in between. A shared batch goes a room's worth of tokens at a time.
   template <class Sum>
-  void walk(const row_places& inbox, matrix_view<std::byte> output, const result_coding& coding, const Sum& sum) {
-    const packet_form form{.back = true, .prefix_bytes = has_verdicts_ ? packet_header_bytes : 0, .row_bytes = coding.stride};
+  void walk(const row_places& inbox, matrix_view<std::byte> output, const result_coding& coding,
+            const Sum& sum) {
+    const packet_form form{
+        .back = true, .prefix_bytes = has_verdicts_ ? packet_header_bytes : 0, .row_bytes = coding.stride};
     const std::int64_t at_once = shared_ ? std::max<std::int64_t>(plan_.layout.room.tokens, 1) : INT32_MAX;
-    for (first_token_ = 0; (first_token_ == 0 || first_token_ < plan_.tokens) && !refused_; first_token_ += at_once) {
+    for (first_token_ = 0; (first_token_ == 0 || first_token_ < plan_.tokens) && !refused_;
+         first_token_ += at_once) {
       row_places from = inbox;
       for (int level = hops_; level > 0; --level) {
         const hop_areas areas(parts_, plan_, level - 1, form);
         gather_job sums = level_job(level, at_once, from);
-        sums.output = item_rows{areas.rows(access::writing), plan_.levels[level].returns + first_token_ * shape_.results_per_item()};
+        sums.output = item_rows{areas.rows(access::writing),
+                                plan_.levels[level].returns + first_token_ * shape_.results_per_item()};
         cross(areas, coding, [&](const auto&... afterwards) { sum(level, sums, afterwards...); });
         from = areas.rows(access::reading);
       }
@@ -160,8 +178,9 @@ class return_mover {
 
   gather_job level_job(int index, std::int64_t at_once, const row_places& from) const {
     const plan_level& level = plan_.levels[index];
-    const item_addresses where{level.terms + first_token_ * shape_.k, std::min(level.items - first_token_, at_once), shape_.k,
-                               parts_.ranks.halted(), level.live};
+    const item_addresses where{level.terms + first_token_ * shape_.k,
+                               std::min(level.items - first_token_, at_once), shape_.k, parts_.ranks.halted(),
+                               level.live};
     return {.where = where, .places = from, .output = {}};
   }
 
@@ -169,23 +188,33 @@ class return_mover {
   template <class Write>
   void cross(const hop_areas<Backend>& areas, const result_coding& coding, const Write& write) {
     const bool open = shared_ && shape_.exact() && !on_.capturing();
-    const message_sizes sizes = open ? message_sizes::headers : shape_.exact() && !shared_ ? message_sizes::counts : message_sizes::padded;
+    const message_sizes sizes = open                         ? message_sizes::headers
+                                : shape_.exact() && !shared_ ? message_sizes::counts
+                                                             : message_sizes::padded;
     hop_messages messages(areas, on_, sizes, coding, job_.coder);
     ledger_words* const words = parts_.ledger.words();
-    const own_prints prints{plan_.head.totals, shared_ ? static_cast<std::uint32_t>(job_.description().tag()) : 0};
+    const own_prints prints{plan_.head.totals,
+                            shared_ ? static_cast<std::uint32_t>(job_.description().tag()) : 0};
     const auto peers = [&](access use) { return has_verdicts_ ? std::ssize(areas.peers(use)) : 0; };
     const bool one_packet = areas.peers().spreads && areas.by_messages();
-    const auto tell = few(one_packet ? std::min<std::int64_t>(peers(access::writing), 1) : peers(access::writing),
-                          tell_verdict{areas.headers(access::writing), prints, &words->returned, areas.index() + 1 == hops_,
-                                       parts_.ranks.peers().current().tag(), parts_.ranks.rank(),
-                                       open && areas.by_messages() ? plan_.head.arrived.of_hop(areas.index()) : nullptr,
-                                       messages.network_stride(), parts_.ranks.halted()});
+    const auto tell =
+        few(one_packet ? std::min<std::int64_t>(peers(access::writing), 1) : peers(access::writing),
+            tell_verdict{areas.headers(access::writing), prints, &words->returned, areas.index() + 1 == hops_,
+                         parts_.ranks.peers().current().tag(), parts_.ranks.rank(),
+                         open && areas.by_messages() ? plan_.head.arrived.of_hop(areas.index()) : nullptr,
+                         messages.network_stride(), parts_.ranks.halted()});
     const auto hear = [&](bool now) {
-      return std::tuple(few(now ? peers(access::reading) : 0, hear_verdict{areas.headers(access::reading), prints, &words->returned, shared_, parts_.ranks.halted()}),
-                        few(now && has_verdicts_ && areas.index() == 0 ? 1 : 0,
-                            conclude_verdict{plan_.head.totals, words, throws_ || job_.outcome->refusal ? nullptr : parts_.errors.status(), parts_.ranks.halted()}));
+      return std::tuple(
+          few(now ? peers(access::reading) : 0,
+              hear_verdict{areas.headers(access::reading), prints, &words->returned, shared_,
+                           parts_.ranks.halted()}),
+          few(now && has_verdicts_ && areas.index() == 0 ? 1 : 0,
+              conclude_verdict{plan_.head.totals, words,
+                               throws_ || job_.outcome->refusal ? nullptr : parts_.errors.status(),
+                               parts_.ranks.halted()}));
     };
-    std::apply(write, std::tuple_cat(std::tuple(meanwhile(tell), messages.open()), areas.barrier_steps(), hear(!areas.by_messages())));
+    std::apply(write, std::tuple_cat(std::tuple(meanwhile(tell), messages.open()), areas.barrier_steps(),
+                                     hear(!areas.by_messages())));
     if (!areas.by_messages()) return;
     messages.exchange();
     run_all(on_, std::tuple(messages.close()), hear(true));
@@ -198,7 +227,8 @@ class return_mover {
     refused_ = verdict.found.is_failure();
     if (refused_) {
       const auto tag = static_cast<std::int32_t>(plan_.host.totals->prints.words[batch_prints::tag]);
-      job_.outcome->refusal = parts_.errors.describe_together(verdict, job_.outcome->refusal, tag, plan_.tokens);
+      job_.outcome->refusal =
+          parts_.errors.describe_together(verdict, job_.outcome->refusal, tag, plan_.tokens);
     }
   }
 

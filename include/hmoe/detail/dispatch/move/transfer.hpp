@@ -73,7 +73,8 @@ struct transfer {
   call_outputs outputs() const {
     call_outputs all{.weights_gradient = bytes_of(weights_gradient)};
     if (way == motion::back) all.rows = tokens.bytes();
-    if (into_own_rows()) all.rows = {rows.data, plan == nullptr ? rows.rows : plan->inbox_rows, wire_bytes(), rows.stride};
+    if (into_own_rows())
+      all.rows = {rows.data, plan == nullptr ? rows.rows : plan->inbox_rows, wire_bytes(), rows.stride};
     if (way != motion::outward || plan == nullptr) return all;
     if (!into_own_rows()) all.rows = {buffer->rows, plan->inbox_rows, wire_bytes()};
     all.rows_are_inbox = !into_own_rows();
@@ -96,13 +97,14 @@ struct transfer {
             .plan = plan == nullptr ? 0 : plan->number};
   }
 
-  /// What its messages are tagged with. Ranks that share a batch compare the rest in their headers, so that one
-  /// that has refused its batch can take part without knowing it.
+  /// What its messages are tagged with. Ranks that share a batch compare the rest in their headers, so that
+  /// one that has refused its batch can take part without knowing it.
   call identity() const {
     if (path != dispatch_path::shared) return description();
     if (plan == nullptr) return {.what = operation::dispatch_shared};
     const bool returns = way != motion::outward || wants_weights_gradient;
-    return {.what = returns ? operation::combine : what, .form = static_cast<std::uint64_t>(plan->layout.room.tokens)};
+    return {.what = returns ? operation::combine : what,
+            .form = static_cast<std::uint64_t>(plan->layout.room.tokens)};
   }
 };
 

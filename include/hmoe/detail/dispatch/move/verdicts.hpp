@@ -1,4 +1,5 @@
-// Carries the verdicts of a plan that was not counted back with its rows, so that every rank hears of every other's.
+// Carries the verdicts of a plan that was not counted back with its rows, so that every rank hears of every
+// other's.
 #pragma once
 
 #include <climits>
@@ -36,7 +37,8 @@ struct tell_verdict {
   HMOE_HOST_DEVICE void operator()(std::int64_t peer) const {
     const problem found = own.totals->own;
     const returned_verdict verdict = is_first ? returned_verdict{found, found.voids_step() ? 1 : 0} : *so_far;
-    const std::int64_t bytes = negated_rows == nullptr ? 0 : packet_header_bytes - negated_rows[peer] * stride;
+    const std::int64_t bytes =
+        negated_rows == nullptr ? 0 : packet_header_bytes - negated_rows[peer] * stride;
     const return_header header{{tag, bytes}, verdict, own.get(), self};
     auto& place = header_of<return_header>(headers, peer);
     if (is_set(halted)) return;
@@ -101,7 +103,8 @@ struct sample_tokens {
     for (std::uint32_t sample = 0; sample < samples; ++sample) {
       const std::byte* const at = rows.row(token) + (rows.columns - bytes) * sample / (samples - 1);
       std::uint32_t word = 0;
-      for (int i = 0; i < sample_bytes; ++i) word |= i < bytes ? static_cast<std::uint32_t>(at[i]) << (i * CHAR_BIT) : 0;
+      for (int i = 0; i < sample_bytes; ++i)
+        word |= i < bytes ? static_cast<std::uint32_t>(at[i]) << (i * CHAR_BIT) : 0;
       hash = mix(hash, word);
     }
     bool chosen = false;

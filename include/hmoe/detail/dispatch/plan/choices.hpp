@@ -30,8 +30,8 @@ struct plan_input : choice_ids {
     return stale() ? no_expert : chosen;
   }
 
-  /// It differs from step to step as the first token's choices do. A lone choice says nothing but its expert, so
-  /// then its weight counts.
+  /// It differs from step to step as the first token's choices do. A lone choice says nothing but its expert,
+  /// so then its weight counts.
   HMOE_HOST_DEVICE std::uint32_t first_token_print() const {
     constexpr std::uint32_t odd_multiplier = 0x9e3779b1;
     std::uint32_t print = k == 1 && weights != nullptr ? bits_as<std::uint32_t>(weight(0)) : 0;
@@ -50,9 +50,9 @@ inline plan_input no_choices(const dispatch_shape& shape, std::int64_t most_toke
 /// Stands for a sender that is no nearer to one replica than to another.
 inline constexpr int every_rank = -1;
 
-/// Picks among an expert's replicas with no word from other ranks. The nearest take the sender's tokens in turn:
-/// those on its own rank, or else in its node, or else all. Where they start depends on the expert, the sender and
-/// its first token, so that steps of one token spread too.
+/// Picks among an expert's replicas with no word from other ranks. The nearest take the sender's tokens in
+/// turn: those on its own rank, or else in its node, or else all. Where they start depends on the expert, the
+/// sender and its first token, so that steps of one token spread too.
 struct nearest_replica {
   static constexpr int in_other_node = 2;
 
@@ -66,7 +66,8 @@ struct nearest_replica {
   }
 
   /// Gives an index of `slot_map::replica_slot`.
-  HMOE_HOST_DEVICE std::int32_t operator()(const plan_input& choices, std::int64_t i, expert_slots slots) const {
+  HMOE_HOST_DEVICE std::int32_t operator()(const plan_input& choices, std::int64_t i,
+                                           expert_slots slots) const {
     int least = distance(slots.first);
     std::uint32_t nearest = 0;
     for (std::int32_t replica = slots.first; replica < slots.first + slots.replicas; ++replica) {
@@ -89,7 +90,8 @@ HMOE_HOST_DEVICE choice_record record_of(const plan_input& choices, std::int64_t
   const std::int32_t expert = choices.expert(i);
   if (expert == no_expert) return {choices.is_bad(i) ? +address::failed : +address::nowhere};
   const expert_slots slots = pick.map.experts[expert];
-  const std::int32_t slot = slots.replicas == 1 ? slots.first : pick.map.replica_slot[pick(choices, i, slots)];
+  const std::int32_t slot =
+      slots.replicas == 1 ? slots.first : pick.map.replica_slot[pick(choices, i, slots)];
   const std::int32_t owner = pick.map.rank_of(slot);
   return {owner, slot - owner * pick.map.slots_per_rank, 0, weight};
 }

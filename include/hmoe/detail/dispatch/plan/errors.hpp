@@ -1,4 +1,5 @@
-// Turns the verdicts of plans into errors, and keeps the status in which calls that cannot throw leave theirs.
+// Turns the verdicts of plans into errors, and keeps the status in which calls that cannot throw leave
+// theirs.
 #pragma once
 
 #include <cstdint>
@@ -41,7 +42,8 @@ class plan_errors {
       case problem_kind::refused:
       case problem_kind::bad_id:
         if (verdict.bad_choice == unset)
-          return {errc::invalid_argument, text(rank, " gave bad ids or arguments; its own error has the details.")};
+          return {errc::invalid_argument,
+                  text(rank, " gave bad ids or arguments; its own error has the details.")};
         return {errc::invalid_argument, text("on ", name_ranks({context_.rank()}, context_.nodes()), ", ",
                                              bad_id(verdict), " That token's outputs are NaN.")};
       case problem_kind::other_tag:
@@ -49,13 +51,16 @@ class plan_errors {
       case problem_kind::other_tokens:
         return not_shared("the number of tokens", text(rank, " has another than a peer"));
       case problem_kind::other_call:
-        return not_shared("the call", text(rank, " has another operation, plan, width, element type or format than a peer"));
+        return not_shared(
+            "the call",
+            text(rank, " has another operation, plan, width, element type or format than a peer"));
       case problem_kind::other_routing:
         return not_shared("the routing", text(rank, " has other ids or weights than a peer"));
       case problem_kind::other_values:
         return not_shared("the tokens", text(rank, " has other values than a peer"));
       case problem_kind::other_gradients:
-        return not_shared("the output's gradient", text(rank, " gave combine_backward other values than a peer"));
+        return not_shared("the output's gradient",
+                          text(rank, " gave combine_backward other values than a peer"));
       default:
         return lack_of_rows(rank, verdict.found);
     }
@@ -67,17 +72,21 @@ class plan_errors {
                           std::int64_t tokens) const {
     const auto differences = [&](std::int64_t own) {
       std::map<int, std::string> all;
-      for (const std::int64_t given : gather(context_.peers(), own)) all.emplace(static_cast<int>(all.size()), text(given));
+      for (const std::int64_t given : gather(context_.peers(), own))
+        all.emplace(static_cast<int>(all.size()), text(given));
       return name_differences(all);
     };
     const problem_kind kind = verdict.found.kind();
     if (kind == problem_kind::other_tag) return other_tags(differences(static_cast<std::uint32_t>(tag)));
     if (kind == problem_kind::other_tokens) return not_shared("the number of tokens", differences(tokens));
     if (kind != problem_kind::refused && kind != problem_kind::bad_id) return describe(verdict);
-    return try_together(context_.peers(), [&] {
-             if (refusal) throw error(*refusal);
-             if (verdict.bad_choice != unset) throw error(errc::invalid_argument, bad_id(verdict));
-           }).value_or(describe(verdict));
+    return try_together(context_.peers(),
+                        [&] {
+                          if (refusal) throw error(*refusal);
+                          if (verdict.bad_choice != unset)
+                            throw error(errc::invalid_argument, bad_id(verdict));
+                        })
+        .value_or(describe(verdict));
   }
 
  private:
@@ -87,24 +96,29 @@ class plan_errors {
                  ". They are in different layers; all ranks must call the same layers in the same order.")};
   }
   static error not_shared(const char* what, const std::string& which) {
-    return {errc::disagreement, text("ranks disagree on ", what, ": ", which, ", but dispatch_shared needs the same on all.")};
+    return {errc::disagreement,
+            text("ranks disagree on ", what, ": ", which, ", but dispatch_shared needs the same on all.")};
   }
 
   std::string bad_id(const plan_verdict& verdict) const {
-    return text("ids[", verdict.bad_choice / shape_.k, ", ", verdict.bad_choice % shape_.k, "] is ", verdict.bad_id,
-                "; an id must be from 0 to ", shape_.options.experts - 1, ", or -1 for none.");
+    return text("ids[", verdict.bad_choice / shape_.k, ", ", verdict.bad_choice % shape_.k, "] is ",
+                verdict.bad_id, "; an id must be from 0 to ", shape_.options.experts - 1,
+                ", or -1 for none.");
   }
 
   error lack_of_rows(const std::string& rank, problem found) const {
     const bool per_expert = shape_.options.rows_per_expert != 0 && found.kind() == problem_kind::overflow;
-    const std::string need = text(per_expert ? "an expert on " : "the inbox of ", rank, " needs ", found.rows(), " rows, ");
+    const std::string need =
+        text(per_expert ? "an expert on " : "the inbox of ", rank, " needs ", found.rows(), " rows, ");
     if (found.kind() == problem_kind::no_memory)
       return {errc::out_of_memory, need + "and there is no memory for them. Smaller calls still work."};
     if (found.kind() == problem_kind::few_own_rows)
-      return {errc::overflow, need + "but the matrix that it gave for them has fewer. Give a larger one, or none."};
-    return {errc::overflow, text(need, per_expert ? "but rows_per_expert is " : "but max_inbox_rows is ",
-                                 per_expert ? shape_.options.rows_per_expert : shape_.inbox_rows,
-                                 ". Build a dispatcher with a larger bound, or limit the routing's capacity.")};
+      return {errc::overflow,
+              need + "but the matrix that it gave for them has fewer. Give a larger one, or none."};
+    return {errc::overflow,
+            text(need, per_expert ? "but rows_per_expert is " : "but max_inbox_rows is ",
+                 per_expert ? shape_.options.rows_per_expert : shape_.inbox_rows,
+                 ". Build a dispatcher with a larger bound, or limit the routing's capacity.")};
   }
 
   rank_context<Backend>& context_;

@@ -7,8 +7,8 @@
 
 namespace hmoe::detail {
 
-/// A cell is one source's rows for one slot. After the slots comes a column of each source's tokens. As a functor
-/// to scan, it gives each slot's rows with their padding.
+/// A cell is one source's rows for one slot. After the slots comes a column of each source's tokens. As a
+/// functor to scan, it gives each slot's rows with their padding.
 struct inbox_cuts {
   std::int32_t* cells;   // [column][source], as a scan
   std::int32_t* starts;  // by slot
@@ -38,7 +38,9 @@ struct inbox_cuts {
   HMOE_HOST_DEVICE std::int32_t operator()(std::int64_t slot) const {
     const std::int32_t rows = before(slot, sources);
     if (rows_per_expert == 0)
-      return row_alignment == 1 ? rows : static_cast<std::int32_t>(smaller<std::int64_t>(round_up(rows, row_alignment), INT32_MAX));
+      return row_alignment == 1
+                 ? rows
+                 : static_cast<std::int32_t>(smaller<std::int64_t>(round_up(rows, row_alignment), INT32_MAX));
     if (rows <= rows_per_expert) return rows_per_expert;
     atomic_min(&notes->negated_largest_count, -rows);
     return INT32_MAX;
@@ -52,7 +54,8 @@ struct inbox_cuts {
   HMOE_HOST_DEVICE problem own_problem() const {
     const std::int32_t largest = -notes->negated_largest_count;
     const std::int32_t all = rows();
-    if (all > capacity) return problem::of(problem_kind::overflow, self, rows_per_expert == 0 ? all : largest);
+    if (all > capacity)
+      return problem::of(problem_kind::overflow, self, rows_per_expert == 0 ? all : largest);
     return all > room ? problem::of(lack_of_room, self, all) : problem{};
   }
 };
@@ -73,12 +76,14 @@ struct read_cell {
     const auto [column, index] = split_index(cell, sources);
     const std::int32_t source = first_source + index;
     const bool is_last = column == slots;
-    const std::int32_t rows = blocks.word(source, is_last ? block.tokens() : count_block::first_slot + static_cast<std::int32_t>(column));
+    const std::int32_t rows = blocks.word(
+        source, is_last ? block.tokens() : count_block::first_slot + static_cast<std::int32_t>(column));
     const auto kind = static_cast<problem_kind>(blocks.word(source, count_block::kind));
     const bool same_tag = blocks.word(source, count_block::tag) == tag;
     // After a failure on a GPU, what was received means nothing.
     if (is_set(halted)) return 0;
-    if (is_last) notes->heard.note(problem::of(same_tag ? kind : smaller(kind, problem_kind::other_tag), source));
+    if (is_last)
+      notes->heard.note(problem::of(same_tag ? kind : smaller(kind, problem_kind::other_tag), source));
     return rows;
   }
 };
@@ -111,8 +116,10 @@ struct close_plan {
     const std::int32_t rows = cuts.before(slot, sources);
     const problem heard = cuts.notes->heard;
     const problem own = cuts.own_problem();
-    const problem found = heard.with(own).with(choices.stale() ? problem::of(problem_kind::stale_graph, cuts.self) : problem{});
-    const bool is_final = tally != nullptr && found.kind() != problem_kind::too_large && found.kind() != problem_kind::must_grow;
+    const problem found =
+        heard.with(own).with(choices.stale() ? problem::of(problem_kind::stale_graph, cuts.self) : problem{});
+    const bool is_final = tally != nullptr && found.kind() != problem_kind::too_large &&
+                          found.kind() != problem_kind::must_grow;
     if (slot < cuts.slots && is_final && from_source != 0) atomic_add(&rows_received[source], from_source);
     if (source != 0) return;
     offsets[slot] = own.is_failure() ? 0 : start;
@@ -153,18 +160,21 @@ struct inbox_addresses {
   std::int32_t* token_slots;
   float* token_weights;
 
-  /// Choice i is number j of its item, whose first that this rank owns is number `lead`, or k if there is none.
-  HMOE_HOST_DEVICE void place(std::int64_t i, std::int32_t j, const choice_record& choice, std::int32_t source,
-                              std::int32_t lead, std::int32_t leads_ordinal) const {
+  /// Choice i is number j of its item, whose first that this rank owns is number `lead`, or k if there is
+  /// none.
+  HMOE_HOST_DEVICE void place(std::int64_t i, std::int32_t j, const choice_record& choice,
+                              std::int32_t source, std::int32_t lead, std::int32_t leads_ordinal) const {
     if (local_index != nullptr) {
       const bool placed = choice.has_owner() && choice.ordinal >= 0;
-      onward[i] = placed ? address{local_index[choice.owner], choice.ordinal, choice.weight} : address{choice.has_owner() ? +address::failed : choice.owner};
+      onward[i] = placed ? address{local_index[choice.owner], choice.ordinal, choice.weight}
+                         : address{choice.has_owner() ? +address::failed : choice.owner};
       return;
     }
     const bool failed = *inbox_failed != 0;
     const std::int32_t first_row = cuts.first_row(choice.slot, source);
     address at{0, saturating_add{}(first_row, choice.ordinal), choice.weight};
-    if (cuts.of_tokens) at = j == lead ? address{0, first_row + leads_ordinal, 1} : address{address::merged, lead};
+    if (cuts.of_tokens)
+      at = j == lead ? address{0, first_row + leads_ordinal, 1} : address{address::merged, lead};
     onward[i] = !choice.has_owner() ? address{choice.owner} : failed ? address{address::failed} : at;
     if (!cuts.of_tokens || failed || lead == k) return;
     const std::int64_t entry = std::int64_t{first_row + leads_ordinal} * k + j;

@@ -23,8 +23,8 @@ enum class hop_kind : std::uint8_t {
   straight,  // it writes each choice to its final row, in its owner's inbox
 };
 
-/// The most tokens of a rank that go without counting, with exact sizes. Past it, the trips that counting adds are
-/// small beside the rows' own time.
+/// The most tokens of a rank that go without counting, with exact sizes. Past it, the trips that counting
+/// adds are small beside the rows' own time.
 inline constexpr std::int64_t decoding_batch = 128;
 
 struct packet_rows {
@@ -55,7 +55,8 @@ struct source_room {
     return by_choice ? k : smaller<std::int64_t>(k, destinations);
   }
   /// Whether so many tokens, with so many choices of those ranks' experts, are sure to fit.
-  HMOE_HOST_DEVICE bool fits(std::int64_t sent_tokens, std::int64_t sent_choices, std::int64_t destinations) const {
+  HMOE_HOST_DEVICE bool fits(std::int64_t sent_tokens, std::int64_t sent_choices,
+                             std::int64_t destinations) const {
     return smaller(sent_choices, sent_tokens * per_token(destinations)) <= choices(destinations);
   }
   packet_rows packet(std::int64_t sources, std::int64_t destinations) const {
@@ -73,7 +74,8 @@ struct hop_layout {
   hop_kind kind = hop_kind::messages;
   /// Whether each packet has a room of its own. If not, they follow each other with no gaps.
   bool spaced = false;
-  /// Whether results stay in their writer's window. They do where its reader would need room for a whole node's.
+  /// Whether results stay in their writer's window. They do where its reader would need room for a whole
+  /// node's.
   bool results_stay = false;
   packet_rows room_sent{};  // if spaced: of the largest packet
   packet_rows room_arrived{};
@@ -92,10 +94,13 @@ struct plan_layout {
   plan_layout() = default;
 
   /// For the worst case, if no rank has more than `tokens`.
-  plan_layout(const dispatch_shape& shape, const rank_routes& routes, planner_kind made_by, hop_kind through, std::int64_t tokens)
+  plan_layout(const dispatch_shape& shape, const rank_routes& routes, planner_kind made_by, hop_kind through,
+              std::int64_t tokens)
       : planner(made_by),
-        in_node(made_by == planner_kind::shared || routes.node_hop() != nullptr ? through : hop_kind::messages),
-        room{tokens, shape.k, shape.ranks, shape.by_choice(), made_by == planner_kind::counted || !shape.exact()},
+        in_node(made_by == planner_kind::shared || routes.node_hop() != nullptr ? through
+                                                                                : hop_kind::messages),
+        room{tokens, shape.k, shape.ranks, shape.by_choice(),
+             made_by == planner_kind::counted || !shape.exact()},
         way(made_by == planner_kind::shared ? &routes.shared_tokens : &routes.own_tokens),
         hop_count(static_cast<int>(way->hops.size()) - (straight() ? 1 : 0)) {
     if (!room.worst_case) room.tokens = std::min(tokens, decoding_batch);
@@ -110,7 +115,8 @@ struct plan_layout {
         bound_packets(shape, routes.neighbours, index);
       if (one.spaced && one.kind == hop_kind::messages) {
         one.sent.results = std::ssize(peers.downstream) * message_rows(shape, index, one.room_sent);
-        one.arrived.results = (peers.spreads ? 1 : std::ssize(peers.upstream)) * message_rows(shape, index, one.room_arrived);
+        one.arrived.results =
+            (peers.spreads ? 1 : std::ssize(peers.upstream)) * message_rows(shape, index, one.room_arrived);
       }
     }
   }
@@ -119,17 +125,22 @@ struct plan_layout {
 
   /// The staged rows from one spaced message to the next.
   std::int64_t message_rows(const dispatch_shape& shape, int index, const packet_rows& largest) const {
-    return largest.results + (planner == planner_kind::counted ? 0 : ceil_div(first_prefix_bytes(shape, way->hops[index].most_blocks), shape.staged_row_bytes));
+    return largest.results +
+           (planner == planner_kind::counted
+                ? 0
+                : ceil_div(first_prefix_bytes(shape, way->hops[index].most_blocks), shape.staged_row_bytes));
   }
   /// What a message to or from this peer is padded to.
   packet_rows padded(int index, const hop_peer& peer) const {
-    return planner == planner_kind::shared ? hops[index].room_sent : room.packet(peer.sources, peer.destinations);
+    return planner == planner_kind::shared ? hops[index].room_sent
+                                           : room.packet(peer.sources, peer.destinations);
   }
 
  private:
   void bound_shared(const dispatch_shape& shape, const shared_roles& roles, int index) {
     hop_layout& one = hops[index];
-    one.room_sent = one.room_arrived = {0, ceil_div(room.tokens, roles.spacing(roles.hops[index])) * shape.results_per_item()};
+    one.room_sent = one.room_arrived = {
+        0, ceil_div(room.tokens, roles.spacing(roles.hops[index])) * shape.results_per_item()};
     one.results_stay = way->hops[index].spreads;
     one.arrived.results = one.room_sent.results;
     one.sent.results = std::ssize(way->hops[index].downstream) * one.room_sent.results;
@@ -139,7 +150,8 @@ struct plan_layout {
     hop_layout& one = hops[index];
     const hop& peers = way->hops[index];
     const auto add = [&](const hop_peer& peer, packet_rows& largest, packet_rows& all) {
-      const packet_rows rows = room.packet(peer.sources, one.kind == hop_kind::leave ? neighbours : peer.destinations);
+      const packet_rows rows =
+          room.packet(peer.sources, one.kind == hop_kind::leave ? neighbours : peer.destinations);
       largest = {std::max(largest.items, rows.items), std::max(largest.results, rows.results)};
       all = {all.items + rows.items, all.results + rows.results};
     };
@@ -153,7 +165,9 @@ struct plan_layout {
       add(peer, one.room_arrived, one.arrived);
       destinations = std::max<std::int64_t>(destinations, peer.destinations);
     }
-    const auto limit = [](packet_rows& rows, std::int64_t most) { rows = {std::min(rows.items, most), std::min(rows.results, most)}; };
+    const auto limit = [](packet_rows& rows, std::int64_t most) {
+      rows = {std::min(rows.items, most), std::min(rows.results, most)};
+    };
     const std::int64_t held = index == 0 ? room.tokens : hops[index - 1].arrived.items;
     limit(one.sent, held * room.per_token(std::ssize(peers.downstream)));
     if (one.kind != hop_kind::messages) limit(one.sent, sources * room.choices(neighbours));
@@ -164,20 +178,21 @@ struct plan_layout {
   }
 };
 
-/// Whether the carried planner limits what a source has for each rank, as well as for each node. With replicas the
-/// planner decides the bits, so its choice must not depend on the windows.
+/// Whether the carried planner limits what a source has for each rank, as well as for each node. With
+/// replicas the planner decides the bits, so its choice must not depend on the windows.
 inline bool limits_each_rank(const plan_layout& layout, bool has_replicas) {
   return layout.in_node != hop_kind::leave || has_replicas;
 }
 
-/// How a step's packets cross its node. Where a link joins the windows, a store does not wait for it, and each
-/// token should cross it once. Where they are only memory, a copy saved is worth more.
-inline hop_kind node_hop_kind(const dispatch_shape& shape, const rank_routes& routes, dispatch_path path, planner_kind planner,
-                              bool windows, bool cross_links) {
+/// How a step's packets cross its node. Where a link joins the windows, a store does not wait for it, and
+/// each token should cross it once. Where they are only memory, a copy saved is worth more.
+inline hop_kind node_hop_kind(const dispatch_shape& shape, const rank_routes& routes, dispatch_path path,
+                              planner_kind planner, bool windows, bool cross_links) {
   if (!windows) return hop_kind::messages;
   if (!cross_links) return path == dispatch_path::planned ? hop_kind::straight : hop_kind::leave;
   // Room for each pair of ranks would be many times the rows that come.
-  return planner == planner_kind::carried && shape.exact() && routes.hops() > 1 ? hop_kind::leave : hop_kind::push;
+  return planner == planner_kind::carried && shape.exact() && routes.hops() > 1 ? hop_kind::leave
+                                                                                : hop_kind::push;
 }
 
 }  // namespace hmoe::detail

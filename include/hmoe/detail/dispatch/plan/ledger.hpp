@@ -33,7 +33,8 @@ class plan_ledger {
         words_(ranks, std::vector<ledger_words>(1)),
         rows_received_(ranks, std::vector<std::int64_t>(shape.ranks)),
         read_back_(ranks.host_memory(),
-                   std::max<std::int64_t>(plan_head(nullptr, shape, routes).bytes, std::int64_t{2} * routes.most_peers * sizeof(message_header)),
+                   std::max<std::int64_t>(plan_head(nullptr, shape, routes).bytes,
+                                          std::int64_t{2} * routes.most_peers * sizeof(message_header)),
                    "a plan's counts") {
     use(placement_);
     ranks.wait_for_stream(ranks.backend());
@@ -65,7 +66,9 @@ class plan_ledger {
   }
 
  private:
-  slot_tables tables(std::byte* base) const { return {base, shape_.options.experts, shape_.slots, shape_.ranks}; }
+  slot_tables tables(std::byte* base) const {
+    return {base, shape_.options.experts, shape_.slots, shape_.ranks};
+  }
 
   rank_context<Backend>& context_;
   const dispatch_shape& shape_;

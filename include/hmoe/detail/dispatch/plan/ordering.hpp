@@ -67,8 +67,12 @@ struct held_choices {
   const std::int32_t* replies = nullptr;
   std::int64_t reply_words = 0;
 
-  HMOE_HOST_DEVICE std::int32_t key(std::int64_t i, std::int32_t list) const { return keys[i * lists + list]; }
-  HMOE_HOST_DEVICE std::int32_t ordinal(std::int64_t i, std::int32_t list) const { return ordinals[i * lists + list]; }
+  HMOE_HOST_DEVICE std::int32_t key(std::int64_t i, std::int32_t list) const {
+    return keys[i * lists + list];
+  }
+  HMOE_HOST_DEVICE std::int32_t ordinal(std::int64_t i, std::int32_t list) const {
+    return ordinals[i * lists + list];
+  }
 
   /// The choice that stands for choice i in this list: itself, or the first of its item that it merges with.
   HMOE_HOST_DEVICE std::int64_t lead(std::int64_t i, std::int32_t list) const {
@@ -76,7 +80,8 @@ struct held_choices {
     const std::int32_t own = key(i, list);
     std::int32_t back = 0;
     const std::int32_t* earlier = &keys[i * lists + list];
-    for (std::int32_t j = 1, count = split_index(i, k).rest; j <= count; ++j) back = *(earlier -= lists) == own ? j : back;
+    for (std::int32_t j = 1, count = split_index(i, k).rest; j <= count; ++j)
+      back = *(earlier -= lists) == own ? j : back;
     return i - back;
   }
 

@@ -1,9 +1,9 @@
 // What travels along a hop.
 //
-// A packet holds the items that one rank passes to another. An item is a token, with those of its choices that go
-// that way. What comes back for a packet is a result for each item, or with `by_choice` for each choice. The carried
-// planner's first packet is a header, the count blocks that go that way, and each item's records and row. The
-// counted planner sends the three apart.
+// A packet holds the items that one rank passes to another. An item is a token, with those of its choices
+// that go that way. What comes back for a packet is a result for each item, or with `by_choice` for each
+// choice. The carried planner's first packet is a header, the count blocks that go that way, and each item's
+// records and row. The counted planner sends the three apart.
 #pragma once
 
 #include <cstdint>
@@ -52,8 +52,8 @@ struct alignas(choice_record) item_record {
   HMOE_HOST_DEVICE choice_record* choices() { return reinterpret_cast<choice_record*>(this + 1); }
 };
 
-/// What a source tells each owner: a `problem_kind`, the caller's tag, its rows for each slot, and its tokens. The
-/// counted planner adds a few words for each hop, and has the same words in its replies.
+/// What a source tells each owner: a `problem_kind`, the caller's tag, its rows for each slot, and its
+/// tokens. The counted planner adds a few words for each hop, and has the same words in its replies.
 struct count_block {
   static constexpr int words_per_hop = 4;
   static constexpr int kind = 0;
@@ -74,7 +74,9 @@ struct count_block {
 struct packet_starts {
   const std::int32_t* sums = nullptr;
 
-  HMOE_HOST_DEVICE std::int32_t operator[](std::int64_t peer) const { return sums == nullptr ? 0 : sums[peer] - sums[0]; }
+  HMOE_HOST_DEVICE std::int32_t operator[](std::int64_t peer) const {
+    return sums == nullptr ? 0 : sums[peer] - sums[0];
+  }
   HMOE_HOST_DEVICE std::int32_t count(std::int64_t peer) const { return sums[peer + 1] - sums[peer]; }
 };
 

@@ -18,8 +18,9 @@ struct write_records {
   row_places records;
   packet_starts item_starts;
   packet_starts result_starts;
-  const std::int32_t* told_starts;  // in place of both, where the receivers have numbered them; -1 if they take none
-  std::int32_t told_results;        // how far on in `told_starts` those of the results are, if they are told too
+  const std::int32_t*
+      told_starts;  // in place of both, where the receivers have numbered them; -1 if they take none
+  std::int32_t told_results;  // how far on in `told_starts` those of the results are, if they are told too
   hop_kind kind;
   bool weighs;  // whether the results are weighted here
   const std::int32_t* halted;
@@ -39,7 +40,8 @@ struct write_records {
     const std::int32_t peer = next[choice.owner];
     const std::int64_t lead = held.lead(i, item_list);
     const std::int32_t start = told_starts == nullptr ? item_starts[peer] : told_starts[peer];
-    const std::int32_t result_start = told_results == 0 ? result_starts[peer] : told_starts[told_results + peer];
+    const std::int32_t result_start =
+        told_results == 0 ? result_starts[peer] : told_starts[told_results + peer];
     const address at{peer, start + held.ordinal(lead, item_list)};
     const bool merges = result_list == item_list && lead != i;
     const std::int32_t result = merges ? 0 : held.ordinal(i, result_list);
@@ -58,7 +60,8 @@ struct write_records {
     constexpr std::int32_t at_once = 8;
     for (std::int32_t first = 0; first < held.k; first += at_once) {
       bool elsewhere[at_once];
-      for (std::int32_t n = 0; n < at_once; ++n) elsewhere[n] = held.key(i - j + smaller(first + n, held.k - 1), item_list) != own_key;
+      for (std::int32_t n = 0; n < at_once; ++n)
+        elsewhere[n] = held.key(i - j + smaller(first + n, held.k - 1), item_list) != own_key;
       for (std::int32_t n = 0; n < at_once; ++n) {
         if (first + n < held.k && elsewhere[n]) head->choices()[first + n] = {};
       }

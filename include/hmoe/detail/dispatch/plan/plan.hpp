@@ -1,6 +1,7 @@
 // A plan: a list of hops, and for each level between them, where each item's rows come from and go.
 //
-// Level 0 is the rank's own tokens, and level h + 1 is what hop h brings. The last level's choices are in inboxes.
+// Level 0 is the rank's own tokens, and level h + 1 is what hop h brings. The last level's choices are in
+// inboxes.
 #pragma once
 
 #include <array>
@@ -19,7 +20,7 @@ struct plan_totals {
   plan_verdict verdict;
   problem own;  // what this rank must tell the others with the rows that return
   std::int32_t inbox_failed;
-  std::int32_t live_rows;  // of the inbox, padding included
+  std::int32_t live_rows;              // of the inbox, padding included
   std::int32_t live_items[most_hops];  // that each hop brings, if they were counted
   batch_prints prints;
 };
@@ -53,7 +54,8 @@ struct plan_head {
     counts = memory.take<std::int32_t>(shape.slots);
     for (packet_counts* side : {&sent, &arrived}) {
       side->peers = routes.most_peers;
-      side->sums = memory.take<std::int32_t>(std::int64_t{larger(routes.hops(), routes.roles.hop_count)} * side->per_hop() + 1);
+      side->sums = memory.take<std::int32_t>(
+          std::int64_t{larger(routes.hops(), routes.roles.hop_count)} * side->per_hop() + 1);
     }
     bytes = memory.used();
   }
@@ -99,7 +101,8 @@ struct plan_storage : plan_summary {
 
   static std::int64_t bytes_for(const dispatch_shape& shape, const rank_routes& routes, const room& most) {
     return plan_head(nullptr, shape, routes).bytes +
-           bounded_product(most[room::tokens] + most[room::items], addresses_per_item(shape) * std::int64_t{sizeof(address)});
+           bounded_product(most[room::tokens] + most[room::items],
+                           addresses_per_item(shape) * std::int64_t{sizeof(address)});
   }
 
   const plan_level& last_level() const { return levels[layout.hop_count]; }
@@ -122,7 +125,8 @@ struct plan_storage : plan_summary {
     // Those of an inbox of tokens go where the last level needs no `terms`.
     token_slots = path == dispatch_path::tokens ? reinterpret_cast<std::int32_t*>(next) : nullptr;
     token_weights = path == dispatch_path::tokens
-                        ? reinterpret_cast<float*>(token_slots + (shape.exact() ? last_level().items : inbox_rows) * shape.k)
+                        ? reinterpret_cast<float*>(
+                              token_slots + (shape.exact() ? last_level().items : inbox_rows) * shape.k)
                         : nullptr;
   }
 
@@ -136,9 +140,12 @@ struct plan_storage : plan_summary {
 
  private:
   const std::int32_t* live_items(const plan_head& in, int hop) const {
-    return layout.planner == planner_kind::counted ? &in.totals->live_items[hop] : in.arrived.of_hop(hop) + in.arrived.peers;
+    return layout.planner == planner_kind::counted ? &in.totals->live_items[hop]
+                                                   : in.arrived.of_hop(hop) + in.arrived.peers;
   }
-  static std::int64_t addresses_per_item(const dispatch_shape& shape) { return 1 + shape.results_per_item() + 2 * std::int64_t{shape.k}; }
+  static std::int64_t addresses_per_item(const dispatch_shape& shape) {
+    return 1 + shape.results_per_item() + 2 * std::int64_t{shape.k};
+  }
 };
 
 }  // namespace hmoe::detail

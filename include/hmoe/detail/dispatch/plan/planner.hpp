@@ -26,7 +26,8 @@ template <class Backend>
 class planner {
  public:
   /// The job's outcome has this rank's refusal, if it has one.
-  planner(dispatch_parts<Backend>& all, Backend& backend, const transfer<Backend>& asked, planner_kind kind, bool windows)
+  planner(dispatch_parts<Backend>& all, Backend& backend, const transfer<Backend>& asked, planner_kind kind,
+          bool windows)
       : parts(all),
         on(backend),
         job(asked),
@@ -35,7 +36,8 @@ class planner {
         choices(all.ledger.with_placement_check(on, job.choices)),
         made(all.memory.free_plan()),
         raised_before_(all.errors.raised()) {
-    const std::span<const std::int32_t> experts = parts.ledger.current_placement().experts_of(parts.ranks.rank());
+    const std::span<const std::int32_t> experts =
+        parts.ledger.current_placement().experts_of(parts.ranks.rank());
     made->owner = parts.ranks.peers().current().object;
     made->number = parts.ranks.peers().current().number;
     made->path = job.path;
@@ -62,7 +64,9 @@ class planner {
 
   const workspace& space() const { return parts.memory.space(); }
   bool of_tokens() const { return job.path == dispatch_path::tokens; }
-  const std::int32_t* counts_of(std::int32_t list) const { return space().key_counts + lists.first_bin[list]; }
+  const std::int32_t* counts_of(std::int32_t list) const {
+    return space().key_counts + lists.first_bin[list];
+  }
 
   hop_lists add_lists(const std::int32_t* groups, std::int32_t group_count) {
     const std::int32_t items = lists.add(groups, group_count, true);
@@ -74,24 +78,40 @@ class planner {
     numbering_ = key_lists::none;
   }
   held_choices held() const {
-    return {space().records, space().keys, space().ordinals, shape.k, lists.count, lists.merged, numbering_,
-            made->layout.straight() ? space().inbound : nullptr, count_block{shape.slots, made->layout.hop_count}.words()};
+    return {space().records,
+            space().keys,
+            space().ordinals,
+            shape.k,
+            lists.count,
+            lists.merged,
+            numbering_,
+            made->layout.straight() ? space().inbound : nullptr,
+            count_block{shape.slots, made->layout.hop_count}.words()};
   }
 
   auto ranking(std::int64_t items, const std::int32_t* live) const {
     const std::int64_t per_item = std::int64_t{shape.k} * lists.count;
-    return limited(rank_keys(items * per_item, lists.bins, held(), space().ordinals, space().key_counts), live, per_item);
+    return limited(rank_keys(items * per_item, lists.bins, held(), space().ordinals, space().key_counts),
+                   live, per_item);
   }
 
   /// Finds each of this rank's choices its slot, and ranks them in all the lists that have been added.
   template <class Pick>
   auto opening_steps(const Pick& pick) const {
-    const clear_token_tables clear{of_tokens() && !shape.exact() ? made->inbox_rows * shape.k : 0, made->token_slots, made->token_weights};
-    return std::tuple(each(clear.workers(), clear), each(std::max<std::int64_t>(choices.size(), 1), find_slots<Pick>{choices, pick, lists, space().records, space().keys, notes}),
+    const clear_token_tables clear{of_tokens() && !shape.exact() ? made->inbox_rows * shape.k : 0,
+                                   made->token_slots, made->token_weights};
+    return std::tuple(each(clear.workers(), clear),
+                      each(std::max<std::int64_t>(choices.size(), 1),
+                           find_slots<Pick>{choices, pick, lists, space().records, space().keys, notes}),
                       ranking(choices.tokens, nullptr));
   }
   own_blocks blocks() const {
-    return {counts_of(lists.of_slots), of_tokens() ? counts_of(numbering_) : nullptr, notes, {shape.slots}, choices.tag, known};
+    return {counts_of(lists.of_slots),
+            of_tokens() ? counts_of(numbering_) : nullptr,
+            notes,
+            {shape.slots},
+            choices.tag,
+            known};
   }
 
   inbox_cuts cuts() const {
@@ -113,14 +133,15 @@ class planner {
   template <class Blocks>
   auto cutting_steps(const Blocks& blocks) const {
     const inbox_cuts all = cuts();
-    const read_cell<Blocks> cell{blocks, {shape.slots}, all.sources, all.slots,
-                                 all.sources == 1 ? all.self : 0, choices.tag, notes, parts.ranks.halted()};
+    const read_cell<Blocks> cell{
+        blocks,      {shape.slots}, all.sources,         all.slots, all.sources == 1 ? all.self : 0,
+        choices.tag, notes,         parts.ranks.halted()};
     return std::tuple(scan(all.cell_count(), cell, all.cells), scan(all.slots, all, all.starts));
   }
 
   few_step<close_plan> closing_step(const inbox_cuts& all, bool tallies = true) const {
     const close_plan close{all,
- all.sources,
+                           all.sources,
                            choices,
                            made->head.offsets,
                            made->head.counts,
@@ -143,11 +164,13 @@ class planner {
     return made->host.totals->verdict.found;
   }
 
-  /// Whether the call ends here, on all ranks. With fixed sizes only bad arguments and unequal tags end it, since
-  /// the ranks cannot go on together. `last_known` is the last kind of problem that they all know of.
+  /// Whether the call ends here, on all ranks. With fixed sizes only bad arguments and unequal tags end it,
+  /// since the ranks cannot go on together. `last_known` is the last kind of problem that they all know of.
   bool refuses(problem found, problem_kind last_known) const {
-    if (!found.is_failure() || found.kind() > (shape.exact() ? last_known : problem_kind::other_tag)) return false;
-    job.outcome->refusal = parts.errors.describe_together(made->host.totals->verdict, job.outcome->refusal, choices.tag, 0);
+    if (!found.is_failure() || found.kind() > (shape.exact() ? last_known : problem_kind::other_tag))
+      return false;
+    job.outcome->refusal =
+        parts.errors.describe_together(made->host.totals->verdict, job.outcome->refusal, choices.tag, 0);
     restore_status();
     return true;
   }
@@ -181,26 +204,31 @@ class planner {
   arrived_items arrivals(const hop_areas<Backend>& areas) const {
     const hop_layout& layout = areas.layout();
     const plan_level& level = made->levels[areas.index() + 1];
-    return {areas.records(access::reading),
-            made->head.arrived.items(areas.index()),
-            areas.by_messages() && !layout.spaced ? made->head.arrived.results(areas.index()) : packet_starts{},
-            static_cast<std::int32_t>(areas.peers().upstream.size()),
-            shape.k,
-            layout.spaced,
-            layout.kind == hop_kind::leave,
-            shape.by_choice(),
-            level.sources,
-            level.returns};
+    return {
+        areas.records(access::reading),
+        made->head.arrived.items(areas.index()),
+        areas.by_messages() && !layout.spaced ? made->head.arrived.results(areas.index()) : packet_starts{},
+        static_cast<std::int32_t>(areas.peers().upstream.size()),
+        shape.k,
+        layout.spaced,
+        layout.kind == hop_kind::leave,
+        shape.by_choice(),
+        level.sources,
+        level.returns};
   }
 
-  /// Gives the lists of the next hop, if the plan has one, and the steps that hold and rank what this one has brought.
+  /// Gives the lists of the next hop, if the plan has one, and the steps that hold and rank what this one has
+  /// brought.
   auto relay_steps(const hop_areas<Backend>& areas) {
     const int next = areas.index() + 1;
     const plan_level& level = made->levels[next];
     clear_lists();
-    const hop_lists ordered = next < made->layout.hop_count ? add_lists(parts.tables.hops[next].next, parts.routes.most_peers) : hop_lists{};
+    const hop_lists ordered = next < made->layout.hop_count
+                                  ? add_lists(parts.tables.hops[next].next, parts.routes.most_peers)
+                                  : hop_lists{};
     const hold_arrival hold{arrivals(areas), lists, space().records, space().keys, space().item_sources};
-    return std::pair(ordered, std::tuple(limited(each(level.items * shape.k, hold), level.live, shape.k), ranking(level.items, level.live)));
+    return std::pair(ordered, std::tuple(limited(each(level.items * shape.k, hold), level.live, shape.k),
+                                         ranking(level.items, level.live)));
   }
 
   inbox_addresses inbox() const {

@@ -1,6 +1,6 @@
-// The hops that tokens make: the stages of the all-to-all's schedule. In each, a rank passes a token once to each
-// distinct next rank, perhaps itself. So a token's path is a tree that branches as late as it can, and its sum comes
-// back along the same tree.
+// The hops that tokens make: the stages of the all-to-all's schedule. In each, a rank passes a token once to
+// each distinct next rank, perhaps itself. So a token's path is a tree that branches as late as it can, and
+// its sum comes back along the same tree.
 #pragma once
 
 #include <algorithm>
@@ -31,11 +31,11 @@ struct block_place {
   std::int32_t position;
 };
 
-/// One rank's part in a hop. Tokens go downstream, and results upstream. The peers of a hop inside the node are all of
-/// its ranks, by local index.
+/// One rank's part in a hop. Tokens go downstream, and results upstream. The peers of a hop inside the node
+/// are all of its ranks, by local index.
 struct hop {
   bool in_node = false;
-  bool spreads = false;      // all upstream peers get the same results
+  bool spreads = false;         // all upstream peers get the same results
   bool carries_totals = false;  // and not partial sums
   std::vector<hop_peer> downstream{};
   std::vector<hop_peer> upstream{};
@@ -47,7 +47,8 @@ struct hop {
   std::vector<std::int32_t> holder{};  // by owner: the rank that then has this rank's own tokens
   std::vector<std::int32_t> relay{};   // by such a rank: the one that passed them to it
   std::vector<std::int32_t> via{};     // by source: the upstream peer that brings its tokens
-  // Of each block that leaves. The first hop's come from no packet, and are in the order of their destinations.
+  // Of each block that leaves. The first hop's come from no packet, and are in the order of their
+  // destinations.
   std::vector<block_place> blocks_from{};
   std::vector<block_place> blocks_to{};
 
@@ -78,7 +79,8 @@ inline algorithm_choice algorithm_for_tokens(const topology& nodes, algorithm as
 
 class route_builder {
  public:
-  route_builder(const topology& nodes, algorithm scheme, int rank) : nodes_(nodes), scheme_(scheme), rank_(rank) {}
+  route_builder(const topology& nodes, algorithm scheme, int rank)
+      : nodes_(nodes), scheme_(scheme), rank_(rank) {}
 
   route build() {
     route made;
@@ -104,10 +106,12 @@ class route_builder {
     return ranks;
   }
   static std::int32_t index_of(const std::vector<hop_peer>& peers, int rank) {
-    return static_cast<std::int32_t>(std::ranges::lower_bound(peers, rank, {}, &hop_peer::rank) - peers.begin());
+    return static_cast<std::int32_t>(std::ranges::lower_bound(peers, rank, {}, &hop_peer::rank) -
+                                     peers.begin());
   }
   int holder(int hops_made, int source, int destination) const {
-    for (int index = 0; index < hops_made; ++index) source = next_holder(nodes_, scheme_, index, source, destination);
+    for (int index = 0; index < hops_made; ++index)
+      source = next_holder(nodes_, scheme_, index, source, destination);
     return source;
   }
 
@@ -117,7 +121,8 @@ class route_builder {
     std::vector<int> destinations;
     std::vector<int> down;
     std::vector<int> up;
-    for (std::vector<std::int32_t>* table : {&way.next, &way.holder, &way.relay, &way.via}) table->assign(nodes_.ranks(), no_peer);
+    for (std::vector<std::int32_t>* table : {&way.next, &way.holder, &way.relay, &way.via})
+      table->assign(nodes_.ranks(), no_peer);
     for (int rank = 0; rank < nodes_.ranks(); ++rank) {
       way.holder[rank] = holder(index + 1, rank_, rank);
       way.relay[way.holder[rank]] = holder(index, rank_, rank);
@@ -126,7 +131,8 @@ class route_builder {
       if (way.in_node && nodes_.node_of(rank) == nodes_.node_of(rank_)) up.push_back(rank);
     }
     down = up;
-    for (const int destination : destinations_) down.push_back(next_holder(nodes_, scheme_, index, rank_, destination));
+    for (const int destination : destinations_)
+      down.push_back(next_holder(nodes_, scheme_, index, rank_, destination));
     for (const int source : sources) up.push_back(holder(index, source, rank_));
     way.connect(rank_, distinct(down), distinct(up));
     list_departures(way, index);

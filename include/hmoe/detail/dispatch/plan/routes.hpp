@@ -28,13 +28,16 @@ struct rank_routes {
         neighbours(static_cast<std::int32_t>(nodes.ranks_of(roles.node).size())) {
     for (const route* way : {&own_tokens, &shared_tokens}) {
       for (const hop& one : way->hops)
-        most_peers = std::max(most_peers, static_cast<std::int32_t>(std::max(one.downstream.size(), one.upstream.size())));
+        most_peers = std::max(
+            most_peers, static_cast<std::int32_t>(std::max(one.downstream.size(), one.upstream.size())));
     }
   }
 
   int hops() const { return static_cast<int>(own_tokens.hops.size()); }
   /// The last hop of the ranks' own tokens, if it can go through windows.
-  const hop* node_hop() const { return hops() > 0 && own_tokens.hops.back().in_node ? &own_tokens.hops.back() : nullptr; }
+  const hop* node_hop() const {
+    return hops() > 0 && own_tokens.hops.back().in_node ? &own_tokens.hops.back() : nullptr;
+  }
 };
 
 /// The lists of a `hop`, and the ranks of its peers.
@@ -68,7 +71,8 @@ class route_tables {
     for (std::size_t index = 0; index < way.hops.size(); ++index) {
       const hop& one = way.hops[index];
       std::vector<std::int32_t> upstream(nodes.ranks(), no_peer);
-      for (std::int32_t peer = 0; peer < std::ssize(one.upstream); ++peer) upstream[one.upstream[peer].rank] = peer;
+      for (std::int32_t peer = 0; peer < std::ssize(one.upstream); ++peer)
+        upstream[one.upstream[peer].rank] = peer;
       hops[index] = {keep(ranks, one.next, words_),
                      keep(ranks, one.holder, words_),
                      keep(ranks, one.relay, words_),

@@ -35,15 +35,17 @@ struct problem {
 
   HMOE_HOST_DEVICE static problem of(problem_kind kind, std::int64_t rank, std::int32_t rows = 0) {
     if (kind == problem_kind::none) return {};
-    return {std::uint64_t{static_cast<std::uint8_t>(kind)} << kind_shift | static_cast<std::uint64_t>(rank) << rank_shift |
-            static_cast<std::uint32_t>(rows)};
+    return {std::uint64_t{static_cast<std::uint8_t>(kind)} << kind_shift |
+            static_cast<std::uint64_t>(rank) << rank_shift | static_cast<std::uint32_t>(rows)};
   }
 
   HMOE_HOST_DEVICE problem_kind kind() const { return static_cast<problem_kind>(bits >> kind_shift); }
   int rank() const { return static_cast<int>(bits % (std::uint64_t{1} << kind_shift) >> rank_shift); }
   HMOE_HOST_DEVICE std::int32_t rows() const { return static_cast<std::int32_t>(bits); }
   /// Whether it is more than a reason to plan again.
-  HMOE_HOST_DEVICE bool is_failure() const { return kind() < problem_kind::must_grow && kind() != problem_kind::too_large; }
+  HMOE_HOST_DEVICE bool is_failure() const {
+    return kind() < problem_kind::must_grow && kind() != problem_kind::too_large;
+  }
   /// Whether no rank's inbox can be trusted.
   HMOE_HOST_DEVICE bool voids_step() const { return kind() <= problem_kind::other_tag; }
 

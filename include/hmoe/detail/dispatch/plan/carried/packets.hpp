@@ -47,7 +47,8 @@ struct write_header {
   const std::int32_t* halted;
 
   HMOE_HOST_DEVICE void operator()(std::int64_t peer) const {
-    const outward_header header{{tag, form.prefix_bytes + items.count(peer) * form.stride()}, items.count(peer), results.count(peer)};
+    const outward_header header{
+        {tag, form.prefix_bytes + items.count(peer) * form.stride()}, items.count(peer), results.count(peer)};
     auto& place = header_of<outward_header>(headers, peer);
     if (!is_set(halted)) place = header;
   }
@@ -78,7 +79,8 @@ struct packet_blocks {
 
   HMOE_HOST_DEVICE std::int32_t& word(std::int64_t block, std::int32_t index) const {
     const block_place place = places[block];
-    return reinterpret_cast<std::int32_t*>(headers.row({place.packet, 0}) + packet_header_bytes)[std::int64_t{place.position} * words + index];
+    return reinterpret_cast<std::int32_t*>(headers.row({place.packet, 0}) +
+                                           packet_header_bytes)[std::int64_t{place.position} * words + index];
   }
 };
 

@@ -13,8 +13,8 @@
 
 namespace hmoe::detail {
 
-/// Gives the job's outcome its plan, and an inbox with room for it. If there is no memory for that, the plan becomes
-/// one that has overflowed, since no other rank is waiting to hear of it.
+/// Gives the job's outcome its plan, and an inbox with room for it. If there is no memory for that, the plan
+/// becomes one that has overflowed, since no other rank is waiting to hear of it.
 template <class Backend>
 void adopt_uncounted_plan(planner<Backend>& steps, transfer<Backend>& job) {
   buffers<Backend>& memory = steps.parts.memory;
@@ -36,10 +36,13 @@ template <class Backend>
 class carried_planner {
  public:
   carried_planner(dispatch_parts<Backend>& parts, Backend& on, const transfer<Backend>& job, bool windows)
-      : job_(job), steps_(parts, on, job_, planner_kind::carried, windows), plan_(*steps_.made), parts_(parts) {}
+      : job_(job),
+        steps_(parts, on, job_, planner_kind::carried, windows),
+        plan_(*steps_.made),
+        parts_(parts) {}
 
-  /// Gives false, on all ranks, if some source's step is too large. Otherwise the job's outcome has a plan and its
-  /// inbox, or a refusal.
+  /// Gives false, on all ranks, if some source's step is too large. Otherwise the job's outcome has a plan
+  /// and its inbox, or a refusal.
   bool dispatch() {
     if (plan_.tokens > plan_.layout.room.tokens) {
       steps_.known = std::min(steps_.known, problem_kind::too_large);
@@ -59,7 +62,8 @@ class carried_planner {
     if (found.kind() == problem_kind::too_large) return false;
     if (plan_.counts_on_host) plan_.note_live_items();
     adopt_uncounted_plan(steps_, job_);
-    outward_mover(parts_, steps_.on, job_).fill_inbox(form(hops - 1), place_arrival{steps_.arrivals(areas(hops - 1)), steps_.inbox()});
+    outward_mover(parts_, steps_.on, job_)
+        .fill_inbox(form(hops - 1), place_arrival{steps_.arrivals(areas(hops - 1)), steps_.inbox()});
     return true;
   }
 
@@ -73,7 +77,10 @@ class carried_planner {
 
   auto counting_step(int index, hop_lists ordered) const {
     const packet_counts& sent = plan_.head.sent;
-    return scan(2 * sent.peers, count_sent{steps_.counts_of(ordered.items), steps_.counts_of(ordered.results), sent.peers, steps_.notes}, sent.of_hop(index));
+    return scan(2 * sent.peers,
+                count_sent{steps_.counts_of(ordered.items), steps_.counts_of(ordered.results), sent.peers,
+                           steps_.notes},
+                sent.of_hop(index));
   }
 
   /// Gives the first hop's lists, and the steps that order them.
@@ -84,15 +91,26 @@ class carried_planner {
     const hop_lists ordered = steps_.add_lists(parts_.tables.hops[0].next, routes.most_peers);
     // Most steps are too small to need the checks.
     const std::int64_t choices = steps_.choices.size();
-    const std::int32_t ranks = limits_each_rank(plan_.layout, map.replica_count > 0) && !room.fits(plan_.tokens, choices, 1) ? map.ranks : 0;
-    const std::int32_t nodes = routes.hops() > 1 && choices > room.choices(routes.roles.lanes) ? routes.roles.nodes : 0;
+    const std::int32_t ranks =
+        limits_each_rank(plan_.layout, map.replica_count > 0) && !room.fits(plan_.tokens, choices, 1)
+            ? map.ranks
+            : 0;
+    const std::int32_t nodes =
+        routes.hops() > 1 && choices > room.choices(routes.roles.lanes) ? routes.roles.nodes : 0;
     const auto count_by = [&](const std::int32_t* groups, std::int32_t count) {
       return count == 0 ? nullptr : steps_.counts_of(steps_.lists.add(groups, count, false));
     };
-    const check_room check{room, plan_.tokens, ranks, count_by(nullptr, ranks), count_by(map.node_of, nodes), parts_.tables.node_size, steps_.notes};
+    const check_room check{room,
+                           plan_.tokens,
+                           ranks,
+                           count_by(nullptr, ranks),
+                           count_by(map.node_of, nodes),
+                           parts_.tables.node_size,
+                           steps_.notes};
     own_ = steps_.blocks();
-    return std::pair(ordered, std::tuple_cat(steps_.opening_steps(nearest_replica{map, parts_.ranks.rank()}),
-            std::tuple(few(ranks + nodes, check), counting_step(0, ordered))));
+    return std::pair(ordered,
+                     std::tuple_cat(steps_.opening_steps(nearest_replica{map, parts_.ranks.rank()}),
+                                    std::tuple(few(ranks + nodes, check), counting_step(0, ordered))));
   }
 
   hop_lists relay(int index) {
@@ -109,19 +127,32 @@ class carried_planner {
     const std::int32_t* const halted = parts_.ranks.halted();
     const std::int32_t words = count_block{parts_.shape.slots}.words();
     const int before = std::max(index - 1, 0);
-    const pass_block pass{own_, {areas(before).headers(access::reading), tables.blocks_from, words},
-                          {here.headers(access::writing), tables.blocks_to, words}, index == 0, halted};
-    const write_header header{pass.to.headers, plan_.head.sent.items(index), plan_.head.sent.results(index), here.form(),
-                              parts_.ranks.peers().current().tag(), halted};
-    const auto prefixes = both(few(std::ssize(here.peers().downstream), header), few(std::ssize(here.peers().blocks_to) * words, pass));
+    const pass_block pass{own_,
+                          {areas(before).headers(access::reading), tables.blocks_from, words},
+                          {here.headers(access::writing), tables.blocks_to, words},
+                          index == 0,
+                          halted};
+    const write_header header{
+        pass.to.headers, plan_.head.sent.items(index),         plan_.head.sent.results(index),
+        here.form(),     parts_.ranks.peers().current().tag(), halted};
+    const auto prefixes = both(few(std::ssize(here.peers().downstream), header),
+                               few(std::ssize(here.peers().blocks_to) * words, pass));
 
     const packet_counts& arrived = plan_.head.arrived;
     const row_places headers = here.headers(access::reading);
-    const auto count = std::tuple(scan(2 * arrived.peers, count_arrived{headers, static_cast<std::int32_t>(here.peers().upstream.size()), arrived.peers, halted}, arrived.of_hop(index)));
-    const auto close = std::tuple_cat(steps_.cutting_steps(packet_blocks{headers, parts_.tables.arrivals, words}),
-                                      std::tuple(steps_.closing_step(steps_.cuts())));
+    const auto count =
+        std::tuple(scan(2 * arrived.peers,
+                        count_arrived{headers, static_cast<std::int32_t>(here.peers().upstream.size()),
+                                      arrived.peers, halted},
+                        arrived.of_hop(index)));
+    const auto close =
+        std::tuple_cat(steps_.cutting_steps(packet_blocks{headers, parts_.tables.arrivals, words}),
+                       std::tuple(steps_.closing_step(steps_.cuts())));
     const auto fill = [&](const auto&... afterwards) {
-      outward_mover(parts_, on, job_).fill_packets(here, form(before), after_steps<write_records, Steps>{steps_.packer(here, ordered), opening}, meanwhile(prefixes), afterwards...);
+      outward_mover(parts_, on, job_)
+          .fill_packets(here, form(before),
+                        after_steps<write_records, Steps>{steps_.packer(here, ordered), opening},
+                        meanwhile(prefixes), afterwards...);
     };
     if (!here.by_messages()) return std::apply(fill, std::tuple_cat(here.barrier_steps(), count, close));
     hop_messages messages(here, on, parts_.shape.exact() ? message_sizes::headers : message_sizes::padded);

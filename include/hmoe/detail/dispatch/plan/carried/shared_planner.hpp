@@ -1,4 +1,5 @@
-// The plan of a batch that all ranks share. Every rank has the whole routing, so each works out all it needs alone.
+// The plan of a batch that all ranks share. Every rank has the whole routing, so each works out all it needs
+// alone.
 #pragma once
 
 #include <algorithm>
@@ -17,7 +18,8 @@ struct shared_rows {
   std::int32_t results_per_token;
   std::int32_t rows_per_giver;  // in a lane's window; 0 for messages, each of which is numbered from 0
 
-  /// The downstream peer whose sum at this level has this owner's rows. At the last level, 0 stands for the inbox.
+  /// The downstream peer whose sum at this level has this owner's rows. At the last level, 0 stands for the
+  /// inbox.
   HMOE_HOST_DEVICE std::int32_t giver(int level, std::int32_t token, std::int32_t owner) const {
     if (owner < 0) return no_peer;
     if (level == roles.hop_count) return owner == roles.self ? 0 : no_peer;
@@ -55,15 +57,21 @@ struct place_shared {
         lead = giver == from ? other : lead;
         any |= giver != no_peer;
       }
-      if (level > 0 && (by_choice || j == 0)) returns[level - 1][by_choice ? i : number] = any ? sum_address(level - 1, token, j) : address{};
+      if (level > 0 && (by_choice || j == 0))
+        returns[level - 1][by_choice ? i : number] = any ? sum_address(level - 1, token, j) : address{};
       if (level == rows.roles.hop_count) break;
-      const address term = lead == j ? address{from, rows.row(level, token, j, from), level == 0 && by_choice ? choice.weight : 1}
+      const address term = lead == j ? address{from, rows.row(level, token, j, from),
+                                               level == 0 && by_choice ? choice.weight : 1}
                                      : address{address::merged, lead};
-      terms[level][i] = from != no_peer ? term : address{level == 0 && !choice.has_owner() ? choice.owner : +address::nowhere};
+      terms[level][i] = from != no_peer
+                            ? term
+                            : address{level == 0 && !choice.has_owner() ? choice.owner : +address::nowhere};
     }
     inbox.place(i, j, choice.owner == rows.roles.self ? choice : choice_record{}, 0, 0, 0);
-    const std::uint64_t print = mix(mix(i, std::int64_t{choice.owner} << 32 | choice.slot), bits_as<std::uint32_t>(choice.weight));
-    if (choice.has_owner()) atomic_add(&totals->prints.words[batch_prints::routing], static_cast<std::uint32_t>(print));
+    const std::uint64_t print =
+        mix(mix(i, std::int64_t{choice.owner} << 32 | choice.slot), bits_as<std::uint32_t>(choice.weight));
+    if (choice.has_owner())
+      atomic_add(&totals->prints.words[batch_prints::routing], static_cast<std::uint32_t>(print));
   }
 
   HMOE_HOST_DEVICE address sum_address(int hop, std::int32_t token, std::int32_t j) const {
@@ -83,28 +91,32 @@ void dispatch_shared_batch(dispatch_parts<Backend>& parts, Backend& on, transfer
   const int hops = plan.layout.hop_count;
   const bool sizes_in_headers = parts.shape.exact() && (!windows || parts.routes.roles.nodes > 1);
   const auto tables = [&] {
-    place_shared place{steps.held(),
-                       steps.inbox(),
-                       {parts.routes.roles, parts.ledger.map().node_of, parts.tables.local_index, parts.shape.results_per_item(),
-                        static_cast<std::int32_t>(windows ? plan.layout.hops[hops - 1].room_sent.results : 0)},
-                       std::max<std::int64_t>(plan.layout.room.tokens, 1),
-                       parts.shape.by_choice(),
-                       plan.head.totals,
-                       sizes_in_headers ? plan.head.arrived : packet_counts{},
-                       {},
-                       {}};
+    place_shared place{
+        steps.held(),
+        steps.inbox(),
+        {parts.routes.roles, parts.ledger.map().node_of, parts.tables.local_index,
+         parts.shape.results_per_item(),
+         static_cast<std::int32_t>(windows ? plan.layout.hops[hops - 1].room_sent.results : 0)},
+        std::max<std::int64_t>(plan.layout.room.tokens, 1),
+        parts.shape.by_choice(),
+        plan.head.totals,
+        sizes_in_headers ? plan.head.arrived : packet_counts{},
+        {},
+        {}};
     for (int index = 0; index < hops; ++index) {
       place.terms[index] = plan.levels[index].terms;
       place.returns[index] = plan.levels[index + 1].returns;
     }
-    const batch_prints prints{{static_cast<std::uint32_t>(job.choices.tag), static_cast<std::uint32_t>(plan.tokens)}};
+    const batch_prints prints{
+        {static_cast<std::uint32_t>(job.choices.tag), static_cast<std::uint32_t>(plan.tokens)}};
     return std::tuple_cat(std::tuple(both(few(1, fill_with<batch_prints>{&plan.head.totals->prints, prints}),
-                                          few(sizes_in_headers ? hops * plan.head.arrived.per_hop() : 0, fill_with<std::int32_t>{plan.head.arrived.sums, 0})),
+                                          few(sizes_in_headers ? hops * plan.head.arrived.per_hop() : 0,
+                                              fill_with<std::int32_t>{plan.head.arrived.sums, 0})),
                                      each(steps.choices.size(), place)),
                           outward_mover(parts, on, job).sampling_steps());
   };
-  run_all(on, steps.opening_steps(nearest_replica{parts.ledger.map(), every_rank}), steps.cutting_steps(steps.blocks()),
-          std::tuple(steps.closing_step(steps.cuts())), tables());
+  run_all(on, steps.opening_steps(nearest_replica{parts.ledger.map(), every_rank}),
+          steps.cutting_steps(steps.blocks()), std::tuple(steps.closing_step(steps.cuts())), tables());
   steps.read_back();
   if (job.outcome->refusal) {
     if (Backend::host_can_read) steps.restore_status();

@@ -1,10 +1,10 @@
 // The hops of a batch that all ranks share. Nothing goes out along them; they bring every rank the same sums.
 //
-// On one node, each rank adds up all the ranks' sums. Across nodes, the tokens are dealt to lanes, and the ranks of
-// one local index serve a lane: each adds up its node's sums of those tokens. Among a few nodes, they then send these
-// to each other. Among more, a token has a home in its lane, which adds up the nodes' sums and sends the total to
-// all. Last, each lane shows its totals to its node. Who talks to whom does not depend on the batch, so a rank that
-// has refused its own can still take part.
+// On one node, each rank adds up all the ranks' sums. Across nodes, the tokens are dealt to lanes, and the
+// ranks of one local index serve a lane: each adds up its node's sums of those tokens. Among a few nodes,
+// they then send these to each other. Among more, a token has a home in its lane, which adds up the nodes'
+// sums and sends the total to all. Last, each lane shows its totals to its node. Who talks to whom does not
+// depend on the batch, so a rank that has refused its own can still take part.
 #pragma once
 
 #include <algorithm>
@@ -35,8 +35,13 @@ struct shared_roles {
   shared_hop hops[most_hops] = {};  // the last is the first that sums make
 
   shared_roles(const topology& all, int rank)
-      : self(rank), node(all.node_of(rank)), lane(all.local_index(rank)), nodes(all.nodes()), lanes(all.ranks()) {
-    for (int other = 0; other < nodes; ++other) lanes = std::min(lanes, static_cast<std::int32_t>(all.ranks_of(other).size()));
+      : self(rank),
+        node(all.node_of(rank)),
+        lane(all.local_index(rank)),
+        nodes(all.nodes()),
+        lanes(all.ranks()) {
+    for (int other = 0; other < nodes; ++other)
+      lanes = std::min(lanes, static_cast<std::int32_t>(all.ranks_of(other).size()));
     homes = static_cast<std::int32_t>(std::min<std::int64_t>(ceil_div(nodes, lanes), most_homes));
     const auto add = [&](bool needed, shared_hop role) {
       if (needed) hops[hop_count++] = role;
@@ -78,14 +83,17 @@ struct shared_roles {
 inline route shared_route(const topology& nodes, const shared_roles& roles) {
   const std::span<const int> neighbours = nodes.ranks_of(roles.node);
   std::vector<int> in_lane;
-  for (int node = 0; node < roles.nodes && roles.lane < roles.lanes; ++node) in_lane.push_back(nodes.ranks_of(node)[roles.lane]);
+  for (int node = 0; node < roles.nodes && roles.lane < roles.lanes; ++node)
+    in_lane.push_back(nodes.ranks_of(node)[roles.lane]);
   std::vector<int> homes;
-  if (!in_lane.empty()) homes.assign(in_lane.begin() + roles.first_home(), in_lane.begin() + roles.first_home() + roles.homes);
+  if (!in_lane.empty())
+    homes.assign(in_lane.begin() + roles.first_home(), in_lane.begin() + roles.first_home() + roles.homes);
   const std::vector<int> served = std::ranges::count(homes, roles.self) > 0 ? in_lane : std::vector<int>();
   route made;
   for (const shared_hop role : std::span(roles.hops, roles.hop_count)) {
     hop& way = made.hops.emplace_back();
-    way.in_node = role == shared_hop::in_one_node || role == shared_hop::to_lanes || role == shared_hop::from_lanes;
+    way.in_node =
+        role == shared_hop::in_one_node || role == shared_hop::to_lanes || role == shared_hop::from_lanes;
     way.spreads = role != shared_hop::to_lanes && role != shared_hop::to_homes;
     way.carries_totals = role == shared_hop::from_homes;
     if (way.in_node)
@@ -93,7 +101,8 @@ inline route shared_route(const topology& nodes, const shared_roles& roles) {
     else if (role == shared_hop::among_nodes)
       way.connect(roles.self, in_lane, in_lane);
     else
-      way.connect(roles.self, role == shared_hop::to_homes ? served : homes, role == shared_hop::to_homes ? homes : served);
+      way.connect(roles.self, role == shared_hop::to_homes ? served : homes,
+                  role == shared_hop::to_homes ? homes : served);
   }
   return made;
 }

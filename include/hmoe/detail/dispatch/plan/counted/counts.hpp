@@ -1,9 +1,9 @@
 // The two rounds in which ranks learn every size before a row moves.
 //
-// In the request, each source sends each rank a count block. For each hop it adds how many of its items and results
-// will arrive there, and how many will leave. In the reply, the rank says whether all fits, where in its inbox the
-// source's rows start, and for each hop how much it expects from that peer and where it will put that. A rank sends
-// and keeps only words per slot and per rank.
+// In the request, each source sends each rank a count block. For each hop it adds how many of its items and
+// results will arrive there, and how many will leave. In the reply, the rank says whether all fits, where in
+// its inbox the source's rows start, and for each hop how much it expects from that peer and where it will
+// put that. A rank sends and keeps only words per slot and per rank.
 #pragma once
 
 #include <cstdint>
@@ -20,11 +20,19 @@ struct rank_blocks {
   std::int32_t* words;
   count_block block;
 
-  HMOE_HOST_DEVICE std::int32_t& word(std::int64_t rank, std::int32_t index) const { return words[rank * block.words() + index]; }
-  HMOE_HOST_DEVICE std::int32_t& count(std::int64_t rank, int hop, int kind) const { return word(rank, block.of_hop(hop) + kind); }
+  HMOE_HOST_DEVICE std::int32_t& word(std::int64_t rank, std::int32_t index) const {
+    return words[rank * block.words() + index];
+  }
+  HMOE_HOST_DEVICE std::int32_t& count(std::int64_t rank, int hop, int kind) const {
+    return word(rank, block.of_hop(hop) + kind);
+  }
   /// What leaves, in a request; the start, in a reply.
-  HMOE_HOST_DEVICE std::int32_t& other(std::int64_t rank, int hop, int kind) const { return count(rank, hop, pair + kind); }
-  HMOE_HOST_DEVICE problem_kind kind(std::int64_t rank) const { return static_cast<problem_kind>(word(rank, count_block::kind)); }
+  HMOE_HOST_DEVICE std::int32_t& other(std::int64_t rank, int hop, int kind) const {
+    return count(rank, hop, pair + kind);
+  }
+  HMOE_HOST_DEVICE problem_kind kind(std::int64_t rank) const {
+    return static_cast<problem_kind>(word(rank, count_block::kind));
+  }
 };
 
 /// By rank and word.
@@ -40,7 +48,8 @@ struct write_request {
       outbound.words[i] = own.word(rank, index);
     } else {
       const int word = of_hops % count_block::words_per_hop;
-      outbound.words[i] = word < rank_blocks::pair ? arriving[of_hops / count_block::words_per_hop][word][rank] : 0;
+      outbound.words[i] =
+          word < rank_blocks::pair ? arriving[of_hops / count_block::words_per_hop][word][rank] : 0;
     }
   }
 };
@@ -82,12 +91,16 @@ struct write_reply {
   bool results_stay[most_stages];
 
   HMOE_HOST_DEVICE problem own_problem() const {
-    const problem found = cuts.own_problem().with(cuts.notes->heard.voids_step() ? cuts.notes->heard : problem{});
+    const problem found =
+        cuts.own_problem().with(cuts.notes->heard.voids_step() ? cuts.notes->heard : problem{});
     if (!may_grow) return found;
     room needed = room::for_level(tokens, cuts.rows(), straight);
     for (int hop = 0; hop < outbound.block.hops; ++hop) {
       const std::int32_t* const leaving = cuts.notes->departures[hop];
-      needed.add({.kind = kinds[hop], .results_stay = results_stay[hop], .sent = {leaving[0], leaving[1]}, .arrived = arrived.total(hop)},
+      needed.add({.kind = kinds[hop],
+                  .results_stay = results_stay[hop],
+                  .sent = {leaving[0], leaving[1]},
+                  .arrived = arrived.total(hop)},
                  hop == 0 ? tokens : arrived.total(hop - 1).items);
     }
     return held.holds(needed) ? found : found.with(problem::of(problem_kind::must_grow, cuts.self));
@@ -141,7 +154,8 @@ struct count_expected {
     if (kind == rank_blocks::pair || peer >= downstream_count[hop] || is_set(halted)) return 0;
     const std::int32_t rank = downstream[hop][peer];
     const std::int32_t start = inbound.other(rank, static_cast<int>(hop), static_cast<int>(kind));
-    if (hop + 1 == inbound.block.hops) told_starts[index] = inbound.kind(rank) == problem_kind::none ? start : -1;
+    if (hop + 1 == inbound.block.hops)
+      told_starts[index] = inbound.kind(rank) == problem_kind::none ? start : -1;
     return inbound.count(rank, static_cast<int>(hop), static_cast<int>(kind));
   }
 };
@@ -155,7 +169,8 @@ struct note_live_items {
 
   HMOE_HOST_DEVICE void operator()(std::int64_t hop) const {
     const bool takes_none = hop == through_window && replied.kind(0) != problem_kind::none;
-    totals->live_items[hop] = takes_none ? 0 : static_cast<std::int32_t>(arrived.total(static_cast<int>(hop)).items);
+    totals->live_items[hop] =
+        takes_none ? 0 : static_cast<std::int32_t>(arrived.total(static_cast<int>(hop)).items);
   }
 };
 

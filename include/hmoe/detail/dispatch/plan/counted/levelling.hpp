@@ -1,8 +1,8 @@
 // Splits each expert's rows among its replicas so that the ranks end up level.
 //
-// Every row first counts for its nearest replica. Once the ranks have added up those loads, each works out the same
-// quota for every replica, moving rows only off ranks that are above the mean. The rows past a quota then go to
-// the replicas that have room, and those from other nodes are the first to go.
+// Every row first counts for its nearest replica. Once the ranks have added up those loads, each works out
+// the same quota for every replica, moving rows only off ranks that are above the mean. The rows past a quota
+// then go to the replicas that have room, and those from other nodes are the first to go.
 #pragma once
 
 #include <cstdint>
@@ -12,13 +12,15 @@
 
 namespace hmoe::detail {
 
-/// As a ranking key: the cell that a choice's load counts in. There is one for each rank's experts that have no
-/// replicas, and then two for each replica: for rows from its own node, and from others.
+/// As a ranking key: the cell that a choice's load counts in. There is one for each rank's experts that have
+/// no replicas, and then two for each replica: for rows from its own node, and from others.
 struct load_cell {
   plan_input choices;
   nearest_replica nearest;
 
-  HMOE_HOST_DEVICE static std::int32_t of(const slot_map& map, std::int32_t replica) { return map.ranks + 2 * replica; }
+  HMOE_HOST_DEVICE static std::int32_t of(const slot_map& map, std::int32_t replica) {
+    return map.ranks + 2 * replica;
+  }
   HMOE_HOST_DEVICE static std::int32_t of(const nearest_replica& nearest, std::int32_t replica) {
     return of(nearest.map, replica) + (nearest.distance(replica) == nearest_replica::in_other_node ? 1 : 0);
   }
@@ -40,7 +42,9 @@ struct replica_loads {
   HMOE_HOST_DEVICE std::int32_t demand(std::int32_t replica) const {
     return saturating_add{}(totals[load_cell::of(map, replica)], totals[load_cell::of(map, replica) + 1]);
   }
-  HMOE_HOST_DEVICE std::int32_t rank_of(std::int32_t replica) const { return map.rank_of(map.replica_slot[replica]); }
+  HMOE_HOST_DEVICE std::int32_t rank_of(std::int32_t replica) const {
+    return map.rank_of(map.replica_slot[replica]);
+  }
   HMOE_HOST_DEVICE std::int32_t& load(std::int32_t replica) const { return rank_loads[rank_of(replica)]; }
   /// The scan of the ranks' loads follows them.
   HMOE_HOST_DEVICE std::int32_t* load_sums() const { return rank_loads + map.ranks; }
@@ -60,8 +64,8 @@ struct start_quota : replica_loads {
   }
 };
 
-/// To settle, by replicated expert: moves its rows from the ranks above a line to those below it. Rows pass through
-/// ranks that are at the mean, from one expert to the next, so it takes several rounds.
+/// To settle, by replicated expert: moves its rows from the ranks above a line to those below it. Rows pass
+/// through ranks that are at the mean, from one expert to the next, so it takes several rounds.
 struct level_expert : replica_loads {
   /// On recorded routing, more gain less than a thousandth of the mean.
   static constexpr std::int32_t most_rounds = 12;
@@ -71,14 +75,18 @@ struct level_expert : replica_loads {
     if (expert.phase != phase) return false;
     const std::int32_t end = expert.slots.first + expert.slots.replicas;
     // A busy rank that has none of these rows has no part in it.
-    const std::int64_t line = larger(mean_load(expert.slots, mean_load(expert.slots, INT32_MAX)), ceil_div(load_sums()[map.ranks], map.ranks));
+    const std::int64_t line = larger(mean_load(expert.slots, mean_load(expert.slots, INT32_MAX)),
+                                     ceil_div(load_sums()[map.ranks], map.ranks));
     bool moved = false;
     for (int anywhere = 0; anywhere < 2; ++anywhere) {
-      const auto node = [&](std::int32_t replica) { return anywhere != 0 ? 0 : map.node_of[rank_of(replica)]; };
+      const auto node = [&](std::int32_t replica) {
+        return anywhere != 0 ? 0 : map.node_of[rank_of(replica)];
+      };
       for (std::int32_t giver = expert.slots.first, taker = giver; giver < end; ++giver) {
         while (taker < end && node(taker) <= node(giver) && quotas[giver] > 0 && load(giver) > line) {
           const std::int64_t room = node(taker) < node(giver) ? 0 : line - load(taker);
-          const auto rows = static_cast<std::int32_t>(smaller(smaller(room, load(giver) - line), std::int64_t{quotas[giver]}));
+          const auto rows = static_cast<std::int32_t>(
+              smaller(smaller(room, load(giver) - line), std::int64_t{quotas[giver]}));
           if (rows > 0) move(giver, taker, rows);
           moved |= rows > 0;
           if (rows >= room) ++taker;
@@ -123,13 +131,15 @@ struct levelled_replica : nearest_replica {
   const std::int32_t* before;    // by cell: the earlier ranks' rows
   const std::int32_t* ordinals;  // by choice: within its cell
 
-  HMOE_HOST_DEVICE std::int32_t operator()(const plan_input& choices, std::int64_t i, expert_slots slots) const {
+  HMOE_HOST_DEVICE std::int32_t operator()(const plan_input& choices, std::int64_t i,
+                                           expert_slots slots) const {
     const std::int32_t nearest = nearest_replica::operator()(choices, i, slots);
     const std::int32_t cell = load_cell::of(*this, nearest);
     const std::int32_t nearer = cell == load_cell::of(map, nearest) ? 0 : loads.totals[cell - 1];
     std::int64_t excess = std::int64_t{nearer} + before[cell] + ordinals[i] - loads.quotas[nearest];
     if (excess < 0) return nearest;
-    for (std::int32_t replica = slots.first; replica < nearest; ++replica) excess += larger(loads.demand(replica) - loads.quotas[replica], 0);
+    for (std::int32_t replica = slots.first; replica < nearest; ++replica)
+      excess += larger(loads.demand(replica) - loads.quotas[replica], 0);
     std::int32_t replica = slots.first;
     for (; replica + 1 < slots.first + slots.replicas; ++replica) {
       excess -= larger(loads.quotas[replica] - loads.demand(replica), 0);

@@ -9,8 +9,8 @@
 
 namespace hmoe::detail {
 
-/// One round among consecutive ranks, which form a few groups of nearly one size. Each group knows its own sum
-/// already, and each rank hears every other group's from one of its members.
+/// One round among consecutive ranks, which form a few groups of nearly one size. Each group knows its own
+/// sum already, and each rank hears every other group's from one of its members.
 struct sum_round {
   int first;
   int ranks;
@@ -69,23 +69,27 @@ struct add_groups {
   }
 };
 
-/// Part of a collective call, on the workspace's `load_totals` and `loads_before`. The latter starts as zeros.
+/// Part of a collective call, on the workspace's `load_totals` and `loads_before`. The latter starts as
+/// zeros.
 template <class Backend>
 void sum_loads(dispatch_parts<Backend>& parts, Backend& on, std::int64_t cells) {
   const workspace& space = parts.memory.space();
   rank_context<Backend>& ranks = parts.ranks;
   const std::int64_t bytes = cells * std::int64_t{sizeof(std::int32_t)};
   const auto add = [&](int groups, int own) {
-    run(on, each(cells, add_groups{space.load_parts, cells, groups, own, space.load_totals, space.loads_before, ranks.halted()}));
+    run(on, each(cells, add_groups{space.load_parts, cells, groups, own, space.load_totals,
+                                   space.loads_before, ranks.halted()}));
   };
   if (parts.routes.roles.nodes == 1) {
-    parts.dense.all_gather(on, reinterpret_cast<const std::byte*>(space.load_totals), reinterpret_cast<std::byte*>(space.load_parts), bytes);
+    parts.dense.all_gather(on, reinterpret_cast<const std::byte*>(space.load_totals),
+                           reinterpret_cast<std::byte*>(space.load_parts), bytes);
     return add(ranks.size(), ranks.rank());
   }
   sum_round{0, ranks.size(), ranks.rank()}.for_each_up_to_here([&](const sum_round& round) {
     message_list& messages = ranks.messages();
-    round.list_messages([&](int peer) { messages.send(peer, space.load_totals, bytes); },
-                        [&](int peer, int group) { messages.receive(peer, space.load_parts + group * cells, bytes); });
+    round.list_messages(
+        [&](int peer) { messages.send(peer, space.load_totals, bytes); },
+        [&](int peer, int group) { messages.receive(peer, space.load_parts + group * cells, bytes); });
     ranks.exchange(on);
     add(round.groups(), round.own());
   });

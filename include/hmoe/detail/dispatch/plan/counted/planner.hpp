@@ -1,4 +1,5 @@
-// The counted planner: the ranks agree on every size, make room, and only then pass the records along the hops.
+// The counted planner: the ranks agree on every size, make room, and only then pass the records along the
+// hops.
 #pragma once
 
 #include <algorithm>
@@ -32,11 +33,13 @@ template <class Backend>
 class counted_planner {
  public:
   /// Part of a collective call. Gives null if the job's outcome has a refusal.
-  static std::shared_ptr<plan_storage> make(dispatch_parts<Backend>& parts, Backend& on, transfer<Backend> job) {
+  static std::shared_ptr<plan_storage> make(dispatch_parts<Backend>& parts, Backend& on,
+                                            transfer<Backend> job) {
     hold_tokens(parts, job);
     while (true) {
       std::optional<room> needed;
-      if (std::shared_ptr<plan_storage> made = counted_planner(parts, on, job).attempt(needed); !needed) return made;
+      if (std::shared_ptr<plan_storage> made = counted_planner(parts, on, job).attempt(needed); !needed)
+        return made;
       if (!grow(parts, *needed, job.outcome->refusal)) return nullptr;
     }
   }
@@ -58,8 +61,8 @@ class counted_planner {
     const auto most = std::ranges::max_element(rows);
     refusal = error(failure->code(),
                     text("the buffers cannot grow for a plan that brings ", *most, " rows to ",
-                         name_ranks({static_cast<int>(most - rows.begin())}, parts.ranks.nodes()), ": ", cause_of(*failure),
-                         " Nothing has moved, and smaller plans still work."),
+                         name_ranks({static_cast<int>(most - rows.begin())}, parts.ranks.nodes()), ": ",
+                         cause_of(*failure), " Nothing has moved, and smaller plans still work."),
                     failure->native_code());
     return false;
   }
@@ -86,7 +89,8 @@ class counted_planner {
         return nullptr;
       }
       // A lone rank's plan is complete already.
-      if (!parts_.memory.held().holds(rows) && !grow(parts_, rows, steps_.job.outcome->refusal)) return nullptr;
+      if (!parts_.memory.held().holds(rows) && !grow(parts_, rows, steps_.job.outcome->refusal))
+        return nullptr;
       plan_.lay_out(parts_.shape);
     }
     if (plan_.counts_on_host) plan_.note_live_items();
@@ -101,7 +105,8 @@ class counted_planner {
     if (nearest.map.replica_count > 0) {
       const std::int32_t cells = load_cell::of(nearest.map, nearest.map.replica_count);
       run(on_, few(cells, fill_with<std::int32_t>{space.loads_before, 0}),
-          rank_keys(steps_.choices.size(), cells, load_cell{steps_.choices, nearest}, space.ordinals, space.load_totals));
+          rank_keys(steps_.choices.size(), cells, load_cell{steps_.choices, nearest}, space.ordinals,
+                    space.load_totals));
       if (parts_.shape.ranks > 1) sum_loads(parts_, on_, cells);
       level_replicas(on_, loads);
     }
@@ -110,7 +115,8 @@ class counted_planner {
 
   void plan_alone(const levelled_replica& pick) {
     run_all(on_, steps_.opening_steps(pick), steps_.cutting_steps(steps_.blocks()),
-            std::tuple(steps_.closing_step(steps_.cuts()), each(steps_.choices.size(), place_held{steps_.held(), steps_.inbox()})));
+            std::tuple(steps_.closing_step(steps_.cuts()),
+                       each(steps_.choices.size(), place_held{steps_.held(), steps_.inbox()})));
   }
 
   void count(const levelled_replica& pick) {
@@ -121,7 +127,8 @@ class counted_planner {
     write_request request{steps_.blocks(), outbound_, {}};
     add_counts departures{outbound_, {}, {}, outbound_.block.words(), 1, nullptr, nullptr};
     add_counts arrivals{inbound_, {}, {}, 1, sizes.peers, steps_.notes, halted};
-    write_reply reply{steps_.cuts(), outbound_, plan_.head.arrived, {}, parts_.shape.exact(), parts_.memory.held(), plan_.tokens, plan_.layout.straight(), {}, {}};
+    write_reply reply{steps_.cuts(),        outbound_,    plan_.head.arrived,      {}, parts_.shape.exact(),
+                      parts_.memory.held(), plan_.tokens, plan_.layout.straight(), {}, {}};
     count_expected expected{inbound_, {}, {}, sizes.peers, space.told_starts, halted};
     for (int index = 0; index < hops_; ++index) {
       const hop_tables& tables = parts_.tables.hops[index];
@@ -137,18 +144,25 @@ class counted_planner {
       reply.kinds[index] = plan_.layout.hops[index].kind;
       reply.results_stay[index] = plan_.layout.hops[index].results_stay;
       expected.downstream[index] = tables.downstream;
-      expected.downstream_count[index] = static_cast<std::int32_t>(plan_.layout.way->hops[index].downstream.size());
+      expected.downstream_count[index] =
+          static_cast<std::int32_t>(plan_.layout.way->hops[index].downstream.size());
     }
     const std::int64_t words = std::int64_t{ranks} * outbound_.block.words();
     const std::int64_t packets = std::int64_t{hops_} * sizes.per_hop();
     const bool last_in_window = hops_ > 0 && plan_.layout.hops[hops_ - 1].kind != hop_kind::messages;
-    const auto asking = std::tuple_cat(steps_.opening_steps(pick),
-            std::tuple(both(few(packets, fill_with<std::int32_t>{sizes.sums, 0}), few(words, request)), few(std::int64_t{ranks} * hops_, departures)));
-    const auto answering = std::tuple_cat(std::tuple(few(std::int64_t{ranks} * hops_, arrivals), scan(packets, read_from{sizes.sums}, plan_.head.arrived.sums)),
-            steps_.cutting_steps(inbound_), std::tuple(few(words, reply)));
-    const auto closing = std::tuple(both(few(hops_, note_live_items{plan_.head.arrived, outbound_, last_in_window ? hops_ - 1 : -1, plan_.head.totals}),
-                  few(ranks, read_reply{inbound_, steps_.notes, halted})),
-        scan(packets, expected, plan_.head.sent.sums), steps_.closing_step(steps_.cuts()));
+    const auto asking = std::tuple_cat(
+        steps_.opening_steps(pick),
+        std::tuple(both(few(packets, fill_with<std::int32_t>{sizes.sums, 0}), few(words, request)),
+                   few(std::int64_t{ranks} * hops_, departures)));
+    const auto answering =
+        std::tuple_cat(std::tuple(few(std::int64_t{ranks} * hops_, arrivals),
+                                  scan(packets, read_from{sizes.sums}, plan_.head.arrived.sums)),
+                       steps_.cutting_steps(inbound_), std::tuple(few(words, reply)));
+    const auto closing =
+        std::tuple(both(few(hops_, note_live_items{plan_.head.arrived, outbound_,
+                                                   last_in_window ? hops_ - 1 : -1, plan_.head.totals}),
+                        few(ranks, read_reply{inbound_, steps_.notes, halted})),
+                   scan(packets, expected, plan_.head.sent.sums), steps_.closing_step(steps_.cuts()));
     if (!parts_.dense.sends_messages(outbound_.block.bytes())) {
       const auto post = parts_.dense.posting_steps(outbound_.words, inbound_.words, outbound_.block.words());
       return run_all(on_, asking, post, answering, post, closing);
@@ -161,7 +175,8 @@ class counted_planner {
   }
 
   void send_blocks() {
-    parts_.dense.all_to_all(on_, reinterpret_cast<const std::byte*>(outbound_.words), reinterpret_cast<std::byte*>(inbound_.words), outbound_.block.bytes());
+    parts_.dense.all_to_all(on_, reinterpret_cast<const std::byte*>(outbound_.words),
+                            reinterpret_cast<std::byte*>(inbound_.words), outbound_.block.bytes());
   }
 
   void pass_records() {
@@ -174,13 +189,17 @@ class counted_planner {
     for (int index = 0; index < hops_; ++index) {
       const hop_areas areas(parts_, plan_, index, {.record_bytes = parts_.shape.record_bytes});
       run_all(on_, std::tuple(by_choice(index, steps_.packer(areas, ordered))), areas.barrier_steps());
-      if (areas.by_messages()) hop_messages(areas, on_, parts_.shape.exact() ? message_sizes::counts : message_sizes::padded).exchange();
-      if (index + 1 == hops_ && !plan_.layout.straight()) return run(on_, by_choice(hops_, place_arrival{steps_.arrivals(areas), steps_.inbox()}));
+      if (areas.by_messages())
+        hop_messages(areas, on_, parts_.shape.exact() ? message_sizes::counts : message_sizes::padded)
+            .exchange();
+      if (index + 1 == hops_ && !plan_.layout.straight())
+        return run(on_, by_choice(hops_, place_arrival{steps_.arrivals(areas), steps_.inbox()}));
       const auto [next, holding] = steps_.relay_steps(areas);
       run_all(on_, holding);
       ordered = next;
     }
-    if constexpr (!Backend::windows_cross_links) run(on_, by_choice(hops_, place_held{steps_.held(), steps_.inbox()}));
+    if constexpr (!Backend::windows_cross_links)
+      run(on_, by_choice(hops_, place_held{steps_.held(), steps_.inbox()}));
   }
 
   planner<Backend> steps_;
