@@ -122,8 +122,9 @@ TEST_F(Direct, WithFixedSizesProblemsAreNanAndAStatus) {
 
 TEST_F(Direct, RanksThatDoNotShareTheirBatchFailTogether) {
   for (const sizing sizes : {sizing::exact, sizing::fixed}) {
-    on_every_route({.max_tokens = 2, .sizing = sizes}, [](const executor& exec, float_dispatcher& moe) {
+    on_every_route({.max_tokens = 40, .sizing = sizes}, [](const executor& exec, float_dispatcher& moe) {
       const bool culprit = moe.rank() == 2;
+      const tiny_step longer(exec, std::vector(40, 4));
       const tiny_step same(exec, {0, 4}), other(exec, {0, culprit ? 3 : 4}), bad(exec, {0, culprit ? 9 : 4});
       const auto run = [&](const tiny_step& step, std::uint32_t tag) {
         step.bring_back(moe, step.send(moe, path::shared, tag));
@@ -134,10 +135,21 @@ TEST_F(Direct, RanksThatDoNotShareTheirBatchFailTogether) {
       EXPECT_TRUE(fails_with(errc::disagreement, {"tag"}, [&] { run(same, culprit ? 1 : 0); }));
       EXPECT_TRUE(same.all_nan());
       EXPECT_TRUE(refuses({"rank 2"}, [&] { run(bad, 0); }));
-      if (culprit) {
-        EXPECT_TRUE(
-            refuses({"tokens has the shape"}, [&] { moe.dispatch_shared(same.chosen(), same.x.matrix(2)); }));
-      }
+      EXPECT_TRUE(
+          fails_with(errc::disagreement, {"the number of tokens"}, [&] { run(culprit ? longer : same, 0); }));
+      EXPECT_TRUE(refuses({culprit ? "tokens has the shape" : "rank 2"}, [&] {
+        if (culprit) moe.dispatch_shared(same.chosen(), same.x.matrix(2));
+        run(same, 0);
+      }));
+      const tiny_step drifted(exec, {0, 4});
+      if (culprit) upload(exec, drifted.x.data() + 1, std::vector{200.0F});
+      EXPECT_TRUE(fails_with(errc::disagreement, {"on the tokens"}, [&] { run(drifted, 0); }));
+      EXPECT_TRUE(drifted.all_nan());
+      EXPECT_TRUE(fails_with(errc::disagreement, {"the output's gradient"}, [&] {
+        const plan made = same.send(moe, path::shared).plan();
+        moe.dispatch_backward(made, moe.combine_backward(made, drifted.x.matrix(1)).rows(), same.y.matrix(1));
+        moe.synchronize();
+      }));
       same.check(moe, path::shared);
     });
   }
@@ -151,11 +163,12 @@ TEST_F(Direct, APlanOfTokensTakesOnlyItsOwnCalls) {
         exec,
         {.experts = 1, .top_k = 1, .hidden = 1, .max_tokens = 1, .summation = order, .weighting = weighs});
   };
-  auto moe = make(summation::by_choice, weighting::output);
+  auto moe = make(summation::by_node, weighting::output);
   const token_inbox<float> got = moe.dispatch_tokens(step.chosen(), step.x.matrix(1));
   const inbox<float> arrived = step.send(moe);
   const matrix_view<float> y = step.y.matrix(1);
-  EXPECT_TRUE(refuses({"by_choice"}, [&] { moe.combine_tokens(got.plan(), got.rows(), y); }));
+  EXPECT_TRUE(
+      refuses({"dispatch_tokens"}, [&] { moe.combine_backward(got.plan(), step.x.matrix(1)).by_expert(); }));
   EXPECT_TRUE(refuses({"combine_tokens"}, [&] { moe.combine(got.plan(), got.rows(), y); }));
   EXPECT_TRUE(
       refuses({"a row for each choice"}, [&] { moe.combine_tokens(arrived.plan(), arrived.rows(), y); }));
@@ -249,6 +262,7 @@ TEST_F(Direct, MemoryFollowsUseAndItsLackFailsAllRanks) {
                                        .exchange = {.topology = topology::from_sizes({2, 1})}});
     const tiny_step few(exec, {0}), many(exec, std::vector(16, 2)),
         more(exec, std::vector(200, world.rank()));
+    few.check(moe, path::shared);
     few.check(moe);
     EXPECT_LT(counted.bytes(), 1000 * row_bytes);
     if (world.rank() == 2) capped.most = row_bytes;
@@ -256,7 +270,12 @@ TEST_F(Direct, MemoryFollowsUseAndItsLackFailsAllRanks) {
     EXPECT_TRUE(
         fails_with(errc::out_of_memory, {"rank 2", "48 rows"}, [&] { many.bring_back(moe, arrived); }));
     EXPECT_TRUE(many.all_nan());
-    EXPECT_TRUE(fails_with(errc::out_of_memory, {"200 tokens", "rank 2"}, [&] { more.send(moe); }));
+    EXPECT_TRUE(fails_with(errc::out_of_memory, {"rank 2"}, [&] { more.send(moe); }));
+    EXPECT_TRUE(fails_with(errc::out_of_memory, {"rank 2"}, [&] {
+      const tiny_step shared(exec, std::vector(200, 2));
+      shared.check(moe, path::shared);
+    }));
+    few.check(moe, path::shared);
     few.check(moe);
     capped.most = SIZE_MAX;
     more.check(moe);

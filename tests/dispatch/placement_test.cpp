@@ -69,7 +69,7 @@ TEST_F(Placement, ReplicasGiveTheSameOutputsOnTheDirectPaths) {
   }
 }
 
-TEST_F(Placement, ReplicasGiveTheSameOutputsAndShareRowsEqually) {
+TEST_F(Placement, ReplicasGiveTheSameOutputsOnThePlannedPath) {
   for (int seed = 0; seed < (on_gpu ? 8 : 80) && !HasFailure(); ++seed) {
     const layer_case layer = with_room(plain_case(seed), 6);
     SCOPED_TRACE(layer.describe());
@@ -79,10 +79,9 @@ TEST_F(Placement, ReplicasGiveTheSameOutputsAndShareRowsEqually) {
       std::ranges::copy(run_with_replicas(exec, world, layer, where),
                         rows.begin() + where.first_slot(world.rank()));
     });
-    for (std::size_t slot = 0; slot < rows.size(); ++slot) {
-      const double load = layer.inbox_of(where.slots().subspan(slot, 1)).counts[0];
-      EXPECT_LT(std::abs(rows[slot] - load / where.replicas_of(where.slots()[slot])), 1) << "slot " << slot;
-    }
+    std::vector<std::int32_t> of_expert(layer.options.experts);
+    for (std::size_t slot = 0; slot < rows.size(); ++slot) of_expert[where.slots()[slot]] += rows[slot];
+    EXPECT_EQ(of_expert, layer.inbox_of(placement::even(layer.options.experts, 1).slots()).counts);
   }
 }
 

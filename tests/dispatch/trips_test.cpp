@@ -91,7 +91,7 @@ TEST_F(Trips, ASteadyStepCrossesTheNetworkOnceEachWay) {
         EXPECT_EQ(count_delays(layer.on(path::direct), four_members), expected);
         if (on_gpu && nodes.ranks() > 2) continue;
         EXPECT_EQ(count_delays(layer.on(path::tokens), four_members), expected);
-        EXPECT_EQ(count_delays(layer.on(path::shared), four_members), 1);
+        EXPECT_EQ(count_delays(layer.on(path::shared), four_members), expected - 1);
       }
     }
   }
@@ -147,7 +147,7 @@ TEST_F(Trips, AStepOf128TokensOnOneNodeIsAFewLaunches) {
       auto moe = make_dispatcher<float>(exec, world, layer.options);
       if (!moe.why_no_windows().empty()) GTEST_SKIP() << moe.why_no_windows();
       for (const auto& [way, most] :
-           {std::pair{path::direct, 5}, {path::tokens, 5}, {path::shared, 4}, {path::planned, 10}}) {
+           {std::pair{path::direct, 4}, {path::tokens, 4}, {path::shared, 4}, {path::planned, 7}}) {
         step_on_its_path(exec, moe, layer.on(way));
         const std::int64_t before = backend_of(exec).launches();
         step_on_its_path(exec, moe, layer.on(way));

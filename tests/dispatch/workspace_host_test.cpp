@@ -1,4 +1,7 @@
+#include <barrier>
+
 #include "dispatch/plain_case.hpp"
+#include "support/counted_memory.hpp"
 
 namespace hmoe::test {
 namespace {
@@ -28,17 +31,98 @@ memory_needs deepseek_needs(std::int64_t tokens, std::int64_t experts, int nodes
                                    topology::from_sizes(std::vector<int>(nodes, 8)));
 }
 
-TEST(Workspace, FollowsTheDocumentedFormula) {
-  constexpr double tokens = 4096, row = 2 * 7168, inbox_rows = 16 * tokens;
-  for (const int nodes : {4, 32}) {
-    const memory_needs needs = workspace_bytes<bfloat16>(
-        {.experts = 256, .top_k = 8, .hidden = 7168, .max_tokens = 4096, .max_inbox_rows = 65536},
-        topology::from_sizes(std::vector<int>(nodes, 1)));
-    EXPECT_EQ(needs.inboxes, 3 * inbox_rows * (row + 8));
-    const double sent = std::min(nodes - 1, 8) * tokens,
-                 received = std::min((nodes - 1) * tokens, inbox_rows);
-    EXPECT_NEAR(static_cast<double>(needs.workspace) / ((sent + received) * row), 1.01, 0.01);
-    EXPECT_NEAR(static_cast<double>(needs.per_plan), 12 * 8 * (tokens + received), 4096);
+/// Each rank's tokens choose 8 experts at random.
+layer_traffic deepseek_step(int nodes, const std::vector<int>& tokens, const traffic_options& query) {
+  const int experts = std::max(256, 8 * nodes);
+  std::vector<std::vector<std::int32_t>> ids;
+  std::vector<matrix_view<const std::int32_t>> views;
+  for (const int count : tokens) {
+    ids.push_back(tabulate<std::int32_t>(
+        count, 8, [&](int t, int j) { return detail::mix(detail::mix(ids.size(), t), j) % experts; }));
+    views.push_back({ids.back().data(), count, 8});
+  }
+  return dispatch_traffic<bfloat16>({.experts = experts,
+                                     .top_k = 8,
+                                     .hidden = 7168,
+                                     .max_tokens = 4096,
+                                     .exchange = {.topology = topology::from_sizes(std::vector(nodes, 8))}},
+                                    views, query);
+}
+
+TEST(Workspace, ADecodingStepNeedsUnder300MegabytesOnAnyNumberOfRanks) {
+  for (const int nodes : {1, 2, 8, 32, 128}) {
+    for (const bool on_gpus : {false, true}) {
+      const step_memory held =
+          deepseek_step(nodes, std::vector(8 * nodes, 128), {.path = path::direct, .on_gpus = on_gpus})
+              .memory;
+      EXPECT_LT(held.window + held.workspace, 300'000'000) << nodes << " nodes";
+    }
+  }
+}
+
+TEST(Workspace, OneRanksPromptCostsTheJobAFewTimesItsSize) {
+  constexpr int prompt = 512, hidden = 128, k = 2;
+  for (const int ranks : {4, 40}) {
+    counted_memory counted;
+    std::int64_t before = 0, after = 0;
+    std::barrier counting(ranks, [&]() noexcept { before = std::exchange(after, counted.bytes()); });
+    run_thread_ranks(ranks, [&](thread_transport& world) {
+      const executor exec({.memory = &counted});
+      auto moe = make_dispatcher<float>(exec, world,
+                                        {.experts = ranks,
+                                         .top_k = k,
+                                         .hidden = hidden,
+                                         .max_tokens = prompt,
+                                         .exchange = {.windows = false}});
+      const strided<std::int32_t> ids(exec, prompt, k, [&](int t, int j) { return (t + j) % ranks; });
+      const array<float> weights(exec, prompt * k), x(exec, prompt * hidden);
+      for (const int tokens : {1, world.rank() == 0 ? prompt : 1}) {
+        const inbox<float> arrived =
+            moe.dispatch(routing{ids.view().slice(0, tokens), weights.matrix(k).slice(0, tokens)},
+                         x.matrix(hidden).slice(0, tokens));
+        moe.combine(arrived.plan(), arrived.rows(), x.matrix(hidden).slice(0, tokens));
+        counting.arrive_and_wait();
+      }
+    });
+    EXPECT_LT(after - before, std::int64_t{8} * prompt * hidden * 4) << ranks << " ranks";
+  }
+}
+
+TEST(Workspace, TheQueriesCoverWhatIsAllocatedOnEveryPath) {
+  // Tables of ranks and slots, and the scratch space of the counts.
+  constexpr std::int64_t small_tables = 1 << 17;
+  for (int seed = 0; seed < 60 && !HasFailure(); ++seed) {
+    layer_case layer = plain_case(seed).on(static_cast<path>(seed % 4));
+    layer.options.exchange.windows = false;
+    layer.options.max_row_bytes = 1 << 16;
+    layer.options.max_tokens = layer.tokens.front() = seed % 3 == 0 ? 150 : 20;
+    layer = layer.on(layer.way);
+    SCOPED_TRACE(layer.describe());
+    std::vector<std::vector<std::int32_t>> ids;
+    std::vector<matrix_view<const std::int32_t>> views;
+    for (int rank = 0; rank < layer.ranks(); ++rank) {
+      ids.push_back(tabulate<std::int32_t>(layer.tokens[rank], layer.k(),
+                                           [&](int t, int j) { return layer.id(rank, t, j); }));
+      views.push_back({ids.back().data(), layer.tokens[rank], layer.k()});
+    }
+    const layer_traffic predicted = dispatch_traffic<float>(layer.options, views, {.path = layer.way});
+    std::vector<std::int64_t> held(layer.ranks());
+    on_ranks(layer.ranks(), [&](const executor& exec, thread_transport& world) {
+      counted_memory counted;
+      auto moe = make_dispatcher<float>(executor({.memory = &counted}), world, layer.options);
+      const layer_inputs<float> inputs(exec, layer, world.rank());
+      for (int step = 0; step < 2; ++step) {
+        if (layer.way == path::tokens)
+          moe.dispatch_tokens(inputs.chosen(), inputs.x.view());
+        else
+          dispatch_on(moe, layer, inputs.chosen(), inputs.x.view());
+      }
+      held[world.rank()] = counted.bytes();
+      const memory_needs most = workspace_bytes<float>(layer.options, {}, world.rank());
+      EXPECT_LE(counted.bytes(), most.inboxes + most.workspace + most.per_plan + small_tables);
+      EXPECT_EQ(moe.chosen_algorithm().algorithm, predicted.chosen_algorithm.algorithm);
+    });
+    EXPECT_NEAR(std::ranges::max(held), predicted.memory.total(), small_tables);
   }
 }
 
@@ -46,7 +130,8 @@ TEST(Workspace, WithNoBoundItStartsSmallAndGivesTheWorstCaseAsItsMost) {
   constexpr std::int64_t row = 2 * std::int64_t{7168}, mebibyte = 1 << 20;
   const memory_needs needs = workspace_bytes<bfloat16>(
       {.experts = 256, .top_k = 8, .hidden = 7168, .max_tokens = 4096}, topology::from_sizes({8}));
-  EXPECT_EQ(needs.inboxes, (row + 8) * 3 * 8 * 4096 * 8);
+  // On the host, those in a window may be nearly as large as the others.
+  EXPECT_NEAR(needs.inboxes, 2 * (row + 8) * 3 * 8 * 4096 * 8, 3 * row);
   EXPECT_LT(needs.initial_inboxes, 4 * mebibyte);
   EXPECT_LT(needs.initial_workspace, 4 * mebibyte);
 }

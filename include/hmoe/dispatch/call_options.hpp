@@ -50,6 +50,9 @@ class sum_format {
   /// It needs `summation::by_node`, unless it is `none`.
   sum_format(row_format format) : format_(format), coder_(detail::dispatch_engine<backend>::coder()) {}
 
+  /// `row_format::none` if they travel as they are.
+  row_format format() const { return format_; }
+
  private:
   template <element, executor>
   friend class dispatcher;

@@ -455,7 +455,7 @@ class dispatcher {
   detail::call_result sum(operation what, const hmoe::plan& made, const detail::any_view& rows,
                           const detail::any_view& output, const detail::any_view& addend,
                           const sum_format<Executor>& between_nodes, bool split) {
-    return engine()->move(made, {what, output, rows, addend, {}, {.format = between_nodes.format_}}, split,
+    return engine()->move(made, {what, output, rows, addend, {}, {.format = between_nodes.format()}}, split,
                           between_nodes.coder_);
   }
 

@@ -46,6 +46,7 @@ void forward_parts(dispatcher<T, Executor>& moe, std::span<const plan> parts, co
                    matrix_view<U> output, Experts experts,
                    const std::type_identity_t<sum_format<Executor>>& between_nodes = {}) {
   detail::check_parts(moe, parts, detail::rows_in(tokens), output, "tokens", "output");
+  detail::check_sum_format(moe.options(), between_nodes.format());
   detail::require(summary_of(parts.front()).token_slots == nullptr,
                   "dispatch_tokens made these plans; give forward_parts the routing instead.");
   detail::run_parts<U>(
@@ -67,6 +68,7 @@ void forward_parts(dispatcher<T, Executor>& moe, const basic_routing<Id>& chosen
                    const Tokens& tokens, matrix_view<U> output, Experts experts, std::uint32_t tag = 0,
                    const std::type_identity_t<sum_format<Executor>>& between_nodes = {}) {
   engine_of(moe).check_pipeline(std::ssize(parts));
+  detail::check_sum_format(moe.options(), between_nodes.format());
   detail::check_batch(moe, chosen.ids.rows, detail::rows_in(tokens), output, "tokens", "output");
   detail::require(chosen.weights.rows == chosen.ids.rows, "weights has ", chosen.weights.rows,
                   " tokens, but ids has ", chosen.ids.rows, ".");

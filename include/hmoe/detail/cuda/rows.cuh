@@ -132,7 +132,7 @@ void quantize_rows(Backend& backend, const quantize_job& job) {
 
 template <is_cuda Backend>
 void decode_rows(Backend& backend, const decode_job& job) {
-  const std::int64_t runs = job.output.width / kernels::values_per_lane;
+  const std::int64_t runs = ceil_div(job.output.width, kernels::values_per_lane);
   const bool aligned =
       (alignment_bits(job.source.codes) | alignment_bits(job.output.bytes())) % kernels::widest_load == 0;
   with_format(job.source.format, [&]<class Format>(Format) {

@@ -81,21 +81,23 @@ class step_simulation {
     return all;
   }
 
-  void arrive(const choice_record& choice) {
+  void arrive(const choice_record& choice, bool has_row) {
     ++rank_rows_[choice.owner];
-    ++slot_rows_[choice.owner * shape_.slots + choice.slot];
+    if (has_row) ++slot_rows_[choice.owner * shape_.slots + choice.slot];
   }
 
   void follow(int source, const records& all) {
-    std::vector<std::int64_t> last_token(std::int64_t{most_stages} * shape_.ranks,
-                                         -1);  // by hop and receiver
+    // By hop and receiver, and then by owner.
+    std::vector<std::int64_t> last_token(std::int64_t{most_stages + 1} * shape_.ranks, -1);
     for (std::int64_t i = 0; i < std::ssize(all); ++i) {
       if (!all[i].has_owner()) continue;
-      arrive(all[i]);
+      const auto is_new = [&](int index, int rank) {
+        return std::exchange(last_token[index * shape_.ranks + rank], i / shape_.k) != i / shape_.k;
+      };
+      arrive(all[i], query_.path != dispatch_path::tokens || is_new(most_stages, all[i].owner));
       for (int index = 0, from = source; index < routes_[source].hops(); ++index) {
         const int to = routes_[source].own_tokens.hops[index].holder[all[i].owner];
-        const bool is_first =
-            std::exchange(last_token[index * shape_.ranks + to], i / shape_.k) != i / shape_.k;
+        const bool is_first = is_new(index, to);
         const bool straight = index == layouts_[source].hop_count;
         packet_rows& rows = links_[index][{std::exchange(from, to), to}];
         rows.items += is_first || straight ? 1 : 0;
@@ -225,7 +227,7 @@ class step_simulation {
     start(planner_kind::shared);
     const records all = records_of(0, nearest_replica{map_, every_rank});
     for (const choice_record& choice : all) {
-      if (choice.has_owner()) arrive(choice);
+      if (choice.has_owner()) arrive(choice, true);
     }
     std::vector<std::int32_t> local_index(shape_.ranks);
     for (int rank = 0; rank < shape_.ranks; ++rank) local_index[rank] = nodes_.local_index(rank);
@@ -255,7 +257,7 @@ class step_simulation {
     std::int64_t rows = 0;
     for (const std::int64_t count :
          std::span(slot_rows_).subspan(std::int64_t{rank} * shape_.slots, shape_.slots))
-      rows += round_up(count, shape_.options.row_alignment);
+      rows += round_up(count, query_.path == dispatch_path::tokens ? 1 : shape_.options.row_alignment);
     for (int index = 0; index < layout.hop_count && layout.planner == planner_kind::counted && shape_.exact();
          ++index) {
       const auto total = [&](const std::vector<hop_peer>& peers, bool sent) {

@@ -168,12 +168,16 @@ struct decode_values {
   __device__ void operator()(std::int64_t i) const {
     const auto [row, run] = split_index(i, runs);
     const float scale = job.scale<Format>(row, run * values_per_lane / Format::block);
-    const std::byte* const from = job.source.codes.row(row) + run * sizeof(lane_codes<code>);
-    lane_codes<code> codes;
-    if (aligned)
-      codes = *reinterpret_cast<const lane_codes<code>*>(from);
-    else
-      memcpy(&codes, from, sizeof codes);
+    const std::byte* const from = job.source.codes.row(row);
+    lane_codes<code> codes{};
+    if (aligned) {
+      codes = reinterpret_cast<const lane_codes<code>*>(from)[run];
+    } else {
+#pragma unroll
+      for (int n = 0; n < values_per_lane; ++n)
+        codes.add(
+            n, code_at<code>(from, smaller<std::int64_t>(run * values_per_lane + n, job.output.width - 1)));
+    }
     with_packs(job.output.type, aligned, [&]<class T, bool Aligned>(pack<T, Aligned> packed) {
 #pragma unroll
       for (int first = 0; first < values_per_lane; first += packed.size) {

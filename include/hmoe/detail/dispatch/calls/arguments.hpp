@@ -39,6 +39,12 @@ plan_call plan_call_of(const basic_routing<Id>& chosen, std::uint32_t tag) {
   return {chosen.ids, chosen.weights, chosen.live_tokens, chosen.max_tokens, tag};
 }
 
+inline void check_sum_format(const dispatcher_options& options, row_format format) {
+  require(
+      format == row_format::none || options.summation == summation::by_node, "a combine in ", name_of(format),
+      " rounds only what crosses nodes, so it cannot keep the promise of summation::by_choice; use by_node.");
+}
+
 /// Stands for a program's use of formats.
 template <class Backend>
 struct row_coder;

@@ -93,7 +93,8 @@ class call_builder {
         read_tokens("output", asked.tokens, asked.tokens.columns);
         read_rows("rows", *asked.rows);
         read_addend(*asked.extra);
-        read_return_format(asked.coded.format);
+        check_sum_format(options_, asked.coded.format);
+        job_.coded.format = asked.coded.format;
         break;
       case row_operation::combine_backward:
         start(operation::combine_backward, motion::outward, weighting::output);
@@ -193,14 +194,6 @@ class call_builder {
     checks_.width("codes", job_.layout.code_bytes, 1);
     checks_.coded(asked.coded, tokens_, job_.layout);
     checks_.width("codes with their scales", job_.layout.bytes(), 1);
-  }
-
-  void read_return_format(row_format format) {
-    if (format == row_format::none) return;
-    require(options_.summation == summation::by_node, "a combine in ", name_of(format),
-            " rounds only what crosses nodes, so it cannot keep the promise of summation::by_choice; use "
-            "by_node.");
-    job_.coded.format = format;
   }
 
   /// A rank that refuses its input must still send what its peers expect, as far as it can tell.
