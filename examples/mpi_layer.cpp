@@ -23,12 +23,11 @@ bool layer_is_right() {
   const hmoe::routing routing{.ids = {ids.data(), tokens, k}, .weights = {weights.data(), tokens, k}};
 
   hmoe::route(cpu, hmoe::gates::mixtral, hmoe::matrix_view{logits.data(), tokens, experts}, routing);
-  const auto plan = moe.plan(routing);
-  const auto inbox = moe.dispatch(plan, {x.data(), tokens, hidden});
+  const auto inbox = moe.dispatch(routing, {x.data(), tokens, hidden});
   for (const auto [expert, rows] : inbox.by_expert()) {
     for (std::int64_t i = 0; i < rows.rows * hidden; ++i) rows.data[i] *= static_cast<float>(expert);
   }
-  moe.combine(plan, inbox.rows(), hmoe::matrix_view{y.data(), tokens, hidden});
+  moe.combine(inbox.plan(), inbox.rows(), hmoe::matrix_view{y.data(), tokens, hidden});
 
   constexpr float tolerance = 1e-4F;  // float32 rounding
   for (int i = 0; i < tokens * hidden; ++i) {

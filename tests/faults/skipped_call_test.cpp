@@ -48,6 +48,17 @@ TEST_F(SkippedCall, FailsTheNextMoveOfExperts) {
   });
 }
 
+TEST_F(SkippedCall, FailsTheNextCallAlongTheSamePlan) {
+  std::array<plan, 2> plans;
+  expect_refusal_to_count([&](const executor& exec, auto& /*comm*/, auto& moe, bool bad) {
+    const layer_case layer = small_layer({}, 2);
+    const layer_inputs<float> inputs(exec, layer, moe.rank());
+    if (moe.counters().choices == 0) plans.at(moe.rank()) = moe.plan(inputs.chosen());
+    moe.dispatch(plans.at(moe.rank()), inputs.x.view().slice(0, layer.tokens[0] - (bad ? 1 : 0)));
+    moe.synchronize();
+  });
+}
+
 TEST_F(SkippedCall, FailsTheNextCollectiveRoutingCall) {
   expect_refusal_to_count([](const executor& exec, auto& comm, auto& /*moe*/, bool bad) {
     const array<std::int32_t> loads(exec, 2);

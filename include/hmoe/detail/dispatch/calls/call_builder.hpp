@@ -24,11 +24,13 @@ class call_builder {
 
   call_result along(const plan& made, const row_call& asked, bool split) && {
     result_.made = made;
-    job_.plan = &checks_.own(made);
-    job_.path = job_.plan->path;
-    tokens_ = job_.plan->tokens;
-    read(asked);
-    find_buffer();
+    state_.parts().ranks.peers().counting_refusal([&] {
+      job_.plan = &checks_.own(made);
+      job_.path = job_.plan->path;
+      tokens_ = job_.plan->tokens;
+      read(asked);
+      find_buffer();
+    });
     return run(split);
   }
 

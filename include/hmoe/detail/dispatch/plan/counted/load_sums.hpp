@@ -72,7 +72,7 @@ struct add_groups {
 /// Part of a collective call, on the workspace's `load_totals` and `loads_before`. The latter starts as
 /// zeros.
 template <class Backend>
-void sum_loads(dispatch_parts<Backend>& parts, Backend& on, std::int64_t cells) {
+void add_up_loads(dispatch_parts<Backend>& parts, Backend& on, std::int64_t cells) {
   const workspace& space = parts.memory.space();
   rank_context<Backend>& ranks = parts.ranks;
   const std::int64_t bytes = cells * std::int64_t{sizeof(std::int32_t)};

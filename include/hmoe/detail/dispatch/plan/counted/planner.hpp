@@ -107,7 +107,7 @@ class counted_planner {
       run(on_, few(cells, fill_with<std::int32_t>{space.loads_before, 0}),
           rank_keys(steps_.choices.size(), cells, load_cell{steps_.choices, nearest}, space.ordinals,
                     space.load_totals));
-      if (parts_.shape.ranks > 1) sum_loads(parts_, on_, cells);
+      if (parts_.shape.ranks > 1) add_up_loads(parts_, on_, cells);
       level_replicas(on_, loads);
     }
     return {nearest, loads, space.loads_before, space.ordinals};
