@@ -40,7 +40,7 @@ float expert_sign(int expert, std::int64_t column) {
 }
 
 std::int64_t wrong_values(const batch& data) {
-  constexpr float tolerance = 0.02F;  // two roundings to bfloat16, with weights that add up to 2.5
+  constexpr float tolerance = 0.03F;  // three roundings to bfloat16, with weights that add up to 2.5
   std::int64_t wrong = 0;
   for (std::int64_t i = 0; i < tokens * hidden; ++i) {
     const auto x = static_cast<float>(data.x[i]);
@@ -74,8 +74,8 @@ std::int64_t run_layer(hmoe::mpi_transport& world, batch& data, const hmoe::disp
   std::vector<double> out(rounds), back(rounds);
   for (int round = 0; round < rounds; ++round) {
     hmoe::inbox<bfloat16> inbox;
-    out[round] = slowest_milliseconds(
-        [&] { inbox = moe.dispatch(moe.plan(data.routing), {data.x.data(), tokens, hidden}); });
+    out[round] =
+        slowest_milliseconds([&] { inbox = moe.dispatch(data.routing, {data.x.data(), tokens, hidden}); });
     for (const auto [expert, rows] : inbox.by_expert()) {
       for (std::int64_t i = 0; i < rows.rows * hidden; ++i)
         rows.data[i] = bfloat16(expert_sign(expert, i % hidden) * static_cast<float>(rows.data[i]));
@@ -126,7 +126,9 @@ bool run_demo() {
   std::int64_t wrong = 0;
   for (const auto scheme : {hmoe::algorithm::flat, hmoe::algorithm::leader, hmoe::algorithm::rail}) {
     options.exchange.algorithm = scheme;
-    wrong += run_layer(world, data, options, hmoe::dispatch_traffic<bfloat16>(options, ids_of_rank));
+    wrong += run_layer(
+        world, data, options,
+        hmoe::dispatch_traffic<bfloat16>(options, ids_of_rank, {.path = hmoe::dispatch_path::direct}));
   }
   if (world.rank() == 0) std::puts(wrong == 0 ? "\nEvery output is right." : "\nSome outputs are WRONG.");
   return wrong == 0;

@@ -128,15 +128,7 @@ TEST_F(Agreement, BadInputToAPlanOnOneRankFailsAllAndLeavesItUsable) {
       expect_refusal({{usual.ids.data, 25, 3}, usual.weights}, "25 tokens, but max_tokens is 24");
       expect_refusal({usual.ids, usual.weights.slice(0, 3)}, "weights has the shape [3, 3]");
       expect_refusal({{nullptr, 24, 3}, usual.weights}, "ids is a null pointer");
-
-      // A refused dispatch has not begun, so its rank can still join the others.
-      const plan made = moe.plan(usual);
-      if (world.rank() == 1) {
-        EXPECT_TRUE(
-            refuses({"tokens has the shape"}, [&] { moe.dispatch(made, good.inputs.x.view().slice(0, 1)); }));
-      }
-      moe.combine(made, moe.dispatch(made, good.inputs.x.view()).rows(), good.output.view());
-      good.expect_output(moe);
+      good.check(moe);
     });
   }
 }

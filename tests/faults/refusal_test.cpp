@@ -99,13 +99,17 @@ TEST_F(Refusal, TheLargestSizesTogetherRunOutOfMemoryOnEveryRank) {
   const dispatcher_options largest{.experts = 4,
                                    .top_k = limits::top_k,
                                    .hidden = limits::width,
-                                   .max_tokens = limits::rows / limits::top_k,
+                                   .max_tokens = limits::rows / limits::top_k / 2,
                                    .max_inbox_rows = limits::rows,
                                    .inboxes = 1024};
   on_ranks(2, [&](const executor& exec, thread_transport& world) {
     EXPECT_TRUE(fails_with(errc::out_of_memory,
                            {"asked for ", " bytes for the inboxes; lower max_inbox_rows"},
                            [&] { make_dispatcher<float>(exec, world, largest); }));
+    dispatcher_options too_many = largest;
+    too_many.max_tokens *= 2;
+    EXPECT_TRUE(refuses({"a rank may be sent", "past the limit"},
+                        [&] { make_dispatcher<float>(exec, world, too_many); }));
   });
 }
 

@@ -92,7 +92,7 @@ TEST_F(Nccl, OneNodeUsesWindowsOrSaysWhyNot) {
   EXPECT_EQ(moe.counters().peers[rank ^ 1].bytes_sent == before, peer_access());
   EXPECT_EQ(moe.why_no_windows().empty(), peer_access());
   if (!peer_access()) {
-    EXPECT_TRUE(mentions(moe.why_no_windows(), {"needs peer access"}));
+    EXPECT_TRUE(mentions(moe.why_no_windows(), {"has no peer access"}));
   }
 }
 

@@ -94,6 +94,7 @@ struct arrived_items {
   bool by_choice;
   address* sources;
   address* returns;
+  const std::int32_t* halted;  // if it is set, the records may be anything
 
   struct arrival {
     item_record head;
@@ -134,6 +135,7 @@ struct hold_arrival {
   std::int32_t* item_sources;
 
   HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
+    if (is_set(arrived.halted)) return;
     const arrived_items::arrival got = arrived.take(i);
     lists.write(keys, i, got.choice);
     records[i] = got.choice;
@@ -147,6 +149,7 @@ struct place_arrival {
   inbox_addresses inbox;
 
   HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
+    if (is_set(arrived.halted)) return;
     const arrived_items::arrival got = arrived.take(i);
     inbox.place(i, got.j, got.choice, got.head.source, got.head.first_choice,
                 inbox.cuts.of_tokens ? got.all[got.head.first_choice].ordinal : 0);

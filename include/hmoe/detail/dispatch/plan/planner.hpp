@@ -146,7 +146,7 @@ class planner {
                            made->head.offsets,
                            made->head.counts,
                            made->head.totals,
-                           shape.exact() ? nullptr : parts.errors.status(),
+                           shape.exact() || job.outcome->refusal ? nullptr : parts.errors.status(),
                            tallies ? &parts.ledger.words()->tally : nullptr,
                            parts.ledger.rows_received() + (all.sources == 1 ? all.self : 0)};
     return few(close.size(), close);
@@ -171,11 +171,10 @@ class planner {
       return false;
     job.outcome->refusal =
         parts.errors.describe_together(made->host.totals->verdict, job.outcome->refusal, choices.tag, 0);
-    restore_status();
+    // The problem is thrown instead.
+    store_release(&parts.errors.status()->raised, raised_before_);
     return true;
   }
-  /// For a problem that is thrown instead.
-  void restore_status() const { store_release(&parts.errors.status()->raised, raised_before_); }
 
   write_records packer(const hop_areas<Backend>& areas, hop_lists ordered) const {
     const hop_layout& layout = areas.layout();
@@ -214,7 +213,8 @@ class planner {
         layout.kind == hop_kind::leave,
         shape.by_choice(),
         level.sources,
-        level.returns};
+        level.returns,
+        parts.ranks.halted()};
   }
 
   /// Gives the lists of the next hop, if the plan has one, and the steps that hold and rank what this one has

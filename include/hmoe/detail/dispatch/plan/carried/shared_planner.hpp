@@ -119,7 +119,6 @@ void dispatch_shared_batch(dispatch_parts<Backend>& parts, Backend& on, transfer
           steps.cutting_steps(steps.blocks()), std::tuple(steps.closing_step(steps.cuts())), tables());
   steps.read_back();
   if (job.outcome->refusal) {
-    if (Backend::host_can_read) steps.restore_status();
     job.outcome->made = hmoe::plan(steps.made);
     return;
   }
