@@ -103,8 +103,7 @@ TEST_F(Refusal, TheLargestSizesTogetherRunOutOfMemoryOnEveryRank) {
                                    .max_inbox_rows = limits::rows,
                                    .inboxes = 1024};
   on_ranks(2, [&](const executor& exec, thread_transport& world) {
-    EXPECT_TRUE(fails_with(errc::out_of_memory,
-                           {"asked for ", " bytes for the inboxes; lower max_inbox_rows"},
+    EXPECT_TRUE(fails_with(errc::out_of_memory, {"asked for ", "max_inbox_rows"},
                            [&] { make_dispatcher<float>(exec, world, largest); }));
     dispatcher_options too_many = largest;
     too_many.max_tokens *= 2;

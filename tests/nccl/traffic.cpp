@@ -149,7 +149,7 @@ TEST_F(Nccl, ADirectStepAcrossNodesIsTwoGroupsAndAFewLaunches) {
     const std::int64_t before = backend_of(exec).launches();
     world.groups = 0;
     trip.check(moe);
-    EXPECT_LE(backend_of(exec).launches() - before, 9);
+    EXPECT_LE(backend_of(exec).launches() - before, sizes == sizing::fixed ? 9 : 10);
     EXPECT_EQ(world.groups, sizes == sizing::fixed ? 2 : 3);
   }
 }

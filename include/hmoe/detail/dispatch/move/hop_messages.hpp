@@ -57,19 +57,18 @@ class hop_messages {
   std::int64_t network_stride() const { return coded_bytes_ != 0 ? coded_bytes_ : areas_.form().stride(); }
 
   void exchange() {
-    if (sizes_ == message_sizes::headers) fetch(access::writing);
+    const bool open = sizes_ == message_sizes::headers;
+    const bool at_once =
+        !open || (context_.peers().features().short_receives && !context_.io().can_capture());
+    if (open && at_once) fetch(access::writing);
+    if (!at_once) move_headers();
     if (coded_bytes_ != 0) recode(access::writing);
-    if (sizes_ != message_sizes::headers) {
-      move(0, false);
-    } else if (context_.peers().features().short_receives && !context_.io().can_capture()) {
-      move(0, true);
+    move(at_once ? 0 : packet_header_bytes, open && at_once);
+    if (open && at_once) {
       fetch(access::reading);
       for_each_peer(access::reading, [&](std::int32_t peer, int rank) {
         context_.peers().count_received(rank, bytes(access::reading, peer));
       });
-    } else {
-      move_headers();
-      move(packet_header_bytes, false);
     }
     if (coded_bytes_ != 0) recode(access::reading);
   }
@@ -92,8 +91,9 @@ class hop_messages {
     return reinterpret_cast<message_header*>(areas_.parts().ledger.read_back()) +
            (use == access::writing ? 0 : areas_.parts().routes.most_peers);
   }
-  void fetch(access use) {
-    run(on_, each(headers(use).count, fetch_header{headers(use), fetched(use)}));
+  template <class... Uses>
+  void fetch(Uses... use) {
+    run(on_, few(headers(use).count, fetch_header{headers(use), fetched(use)})...);
     context_.wait_for_stream(on_);
   }
 
@@ -157,7 +157,7 @@ class hop_messages {
   /// The rest leaves once these have come, with no reply in between.
   void move_headers() {
     move(0, false, [](access /*use*/, std::int32_t /*peer*/) { return packet_header_bytes; });
-    fetch(access::reading);
+    fetch(access::writing, access::reading);
     for_each_peer(access::reading, [&](std::int32_t peer, int rank) {
       const message_header said = fetched(access::reading)[peer];
       if (said.tag == context_.peers().current().tag() && said.bytes == bytes(access::reading, peer)) return;
