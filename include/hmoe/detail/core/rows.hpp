@@ -60,6 +60,10 @@ struct address {
   float weight = 0;
 
   HMOE_HOST_DEVICE bool has_row() const { return target >= 0; }
+
+  /// Where a row arrives, its number at its sender takes the place of the weight.
+  HMOE_HOST_DEVICE address from(std::int32_t number) const { return {target, row, bits_as<float>(number)}; }
+  HMOE_HOST_DEVICE std::int32_t origin() const { return bits_as<std::int32_t>(weight); }
 };
 
 /// A place in the window of each of a node's ranks, by local index. If `barriers_entered` is given, there are
@@ -140,9 +144,12 @@ struct item_addresses {
 struct item_rows {
   row_places places{};
   const address* all = nullptr;
+  bool own_are_tokens =
+      false;  // whether the rows of the target `places.self` have stayed among the rank's tokens
 
   HMOE_HOST_DEVICE address at(std::int64_t item) const {
-    return all == nullptr ? address{0, static_cast<std::int32_t>(item)} : all[item];
+    const address listed = all == nullptr ? address{0, static_cast<std::int32_t>(item)} : all[item];
+    return own_are_tokens && listed.target == places.self ? address{listed.target, listed.origin()} : listed;
   }
   /// Null for an item that is left out.
   HMOE_HOST_DEVICE std::byte* of(std::int64_t item) const {
@@ -186,7 +193,8 @@ struct scatter_job {
   row_places places{};
   item_rows source{};
   std::int64_t bytes = 0;
-  std::int64_t rows_written = 0;  // if they are known, and far fewer than the addresses
+  std::int32_t left_out = address::nowhere;  // a target that needs no copies
+  std::int64_t rows_written = 0;             // if they are known, and far fewer than the addresses
   failed_rows failure{};
   block_signals* signals = nullptr;
   small_tables tables{};
@@ -243,6 +251,8 @@ struct decode_job {
 /// in order, each term one fused multiply-add.
 struct gather_job {
   static constexpr std::int32_t none_wide = INT32_MAX;
+  /// One for each level of a plan.
+  static constexpr int most_nested = 4;
 
   item_addresses where;
   row_places places;
@@ -259,6 +269,12 @@ struct gather_job {
   failed_rows failure{};
   block_signals* signals = nullptr;
   small_tables tables{};
+  // On the host only. What a rank would sum for itself and read back from memory, it sums when it needs it.
+  // So a job leaves out those items, and the next one names it as the `inner` job behind one of its targets.
+  std::int64_t first_left_out = 0;
+  std::int64_t end_left_out = 0;
+  const gather_job* inner = nullptr;
+  address inner_first{};  // where the first item that it left out would be
 
   HMOE_HOST_DEVICE bool mixed() const { return first_wide != none_wide || wide_output; }
 };

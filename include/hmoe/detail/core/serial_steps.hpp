@@ -15,6 +15,15 @@ void run_serially(const few_step<Body>& step) {
   for (std::int64_t i = 0; i < step.size; ++i) step.body(i);
 }
 
+template <class RowBody>
+void run_serially(const few_step<by_cell<RowBody>>& step) {
+  const std::int32_t columns = step.body.columns;
+  for (std::int32_t row = 0; row < step.body.rows; ++row) {
+    const auto body = step.body.row_body(row);
+    for (std::int32_t column = 0; column < columns; ++column) body(column);
+  }
+}
+
 template <class First, class Second>
 void run_serially(const few_step<both_bodies<First, Second>>& step) {
   run_serially(step.body.first);
@@ -31,6 +40,18 @@ void run_serially(const scan_step<Value> step) {
     sum = saturating_add{}(sum, value);
   }
   step.sums[step.size] = sum;
+}
+
+/// The cells are in column-major order.
+template <class RowValue>
+void run_serially(const scan_step<by_cell<RowValue>>& step) {
+  const std::int64_t rows = step.value.rows;
+  const std::int32_t columns = step.value.columns;
+  for (std::int32_t row = 0; row < rows; ++row) {
+    const auto value = step.value.row_body(row);
+    for (std::int32_t column = 0; column < columns; ++column) step.sums[column * rows + row] = value(column);
+  }
+  run_serially(scan(step.size, read_from{step.sums}, step.sums));
 }
 
 template <class Key>

@@ -96,6 +96,28 @@ few_step<Body> few(std::int64_t size, const Body& body) {
   return {size, body};
 }
 
+/// A body or a value by cell of a table. `row_body(row)` gives what to call for each column, so that the host
+/// does a row's common work once.
+template <class RowBody>
+struct by_cell {
+  RowBody row_body;
+  divisor rows;
+  divisor columns;
+  bool column_major;
+
+  std::int64_t size() const { return std::int64_t{rows} * columns; }
+  HMOE_HOST_DEVICE auto operator()(std::int64_t cell) const {
+    const auto [outer, inner] = split_index(cell, column_major ? rows : columns);
+    const auto other = static_cast<std::int32_t>(outer);
+    return row_body(column_major ? inner : other)(column_major ? other : inner);
+  }
+};
+
+template <class RowBody>
+few_step<by_cell<RowBody>> few(const by_cell<RowBody>& body) {
+  return {body.size(), body};
+}
+
 template <class First, class Second>
 struct both_bodies {
   /// The second step starts in a warp of its own.

@@ -52,10 +52,12 @@ void sum_rows(const term* terms, int count, std::int64_t first, std::int64_t wid
         add_term<float>(sums, terms[i], first, lanes);
       else
         add_term<T>(sums, terms[i], first, lanes);
-      if (Kind != sum_kind::by_runs || !terms[i].ends_run) continue;
-      for (std::int64_t lane = 0; lane < lanes; ++lane)
-        total[lane] += static_cast<float>(partial_sum<T>(sums[lane]));
-      sums.fill(sum_start);
+      if constexpr (Kind == sum_kind::by_runs) {
+        if (!terms[i].ends_run) continue;
+        for (std::int64_t lane = 0; lane < lanes; ++lane)
+          total[lane] += static_cast<float>(partial_sum<T>(sums[lane]));
+        sums.fill(sum_start);
+      }
     }
     for (std::int64_t lane = 0; lane < lanes; ++lane)
       output[first + lane] = Output(Kind == sum_kind::by_runs ? total[lane] : sums[lane]);

@@ -90,7 +90,7 @@ inline void copy_items(host_backend& backend, const scatter_job& job) {
                     const std::byte* const source = job.source.of(item);
                     const std::byte* coming = job.source.of(std::min(item + 1, last - 1));
                     for (const address at : addresses_of(job.where, item)) {
-                      if (!at.has_row()) continue;
+                      if (!at.has_row() || at.target == job.left_out) continue;
                       math.copy(job.places.row(at), source, job.bytes, stream,
                                 std::exchange(coming, nullptr));
                       if (to_inboxes) *job.places.value(at) = at.weight;
@@ -109,7 +109,7 @@ void scatter_rows(host_backend& backend, const scatter_job& job, const Prepare& 
 }
 
 /// Lists an item's terms, and gives how many there are, or -1 if one has failed.
-inline int terms_of_item(const gather_job& job, std::int64_t item, term* terms) {
+inline int terms_of_item(const gather_job& job, std::int64_t item, const std::byte* inner_sum, term* terms) {
   const std::span<const address> all = addresses_of(job.where, item);
   int count = 0;
   for (auto at = all.begin(); at != all.end(); ++at) {
@@ -121,8 +121,8 @@ inline int terms_of_item(const gather_job& job, std::int64_t item, term* terms) 
       if (same->target != at->target) continue;
       // Every NaN weight counts as the plain one, as the vector code's rounding needs.
       const float weight = std::isnan(same->weight) ? std::numeric_limits<float>::quiet_NaN() : same->weight;
-      terms[count++] = {job.places.row(*same), job.weighted ? weight : 1.0F, same->target >= job.first_wide,
-                        false};
+      terms[count++] = {same->target == job.inner_first.target ? inner_sum : job.places.row(*same),
+                        job.weighted ? weight : 1.0F, same->target >= job.first_wide, false};
     }
     terms[count - 1].ends_run = true;
   }
@@ -130,11 +130,11 @@ inline int terms_of_item(const gather_job& job, std::int64_t item, term* terms) 
   return count;
 }
 
+/// `inner_sum` stands for the term of the job's inner target.
 template <class T, class Output>
-void gather_item(const row_math& math, const gather_job& job, std::int64_t item, term* terms) {
-  auto* const output = reinterpret_cast<Output*>(job.output.of(item));
-  if (output == nullptr) return;
-  const int count = terms_of_item(job, item, terms);
+void sum_item(const row_math& math, const gather_job& job, std::int64_t item, term* terms,
+              const std::byte* inner_sum, Output* output) {
+  const int count = terms_of_item(job, item, inner_sum, terms);
   constexpr sum_kind usual = needs_wide_partial_sums(type_of<T>) ? sum_kind::mixed : sum_kind::plain;
   if (count <= 0)
     std::fill_n(output, job.width, Output(count < 0 ? failed_value() : 0.0F));
@@ -142,6 +142,24 @@ void gather_item(const row_math& math, const gather_job& job, std::int64_t item,
     math.sum<T, sum_kind::by_runs>(terms, count, job.width, output);
   else
     math.sum<T, usual>(terms, count, job.width, output);
+}
+
+/// `spare` has a row for each inner job: the first of its rows that this thread came to, which so stays in
+/// the cache.
+// NOLINTNEXTLINE(misc-no-recursion): as deep as a plan has hops
+inline void gather_item(const row_math& math, const gather_job& job, std::int64_t item, term* terms,
+                        std::byte** spare, std::byte* output) {
+  for (const address at : addresses_of(job.where, item)) {
+    if (job.inner == nullptr || at.target != job.inner_first.target) continue;
+    if (*spare == nullptr) *spare = job.places.row(at);
+    gather_item(math, *job.inner, job.inner->first_left_out + at.row - job.inner_first.row, terms, spare + 1,
+                *spare);
+  }
+  if (job.wide_output)
+    return sum_item<float16>(math, job, item, terms, *spare, reinterpret_cast<float*>(output));
+  with_element(job.type, [&]<class T>(T) {
+    sum_item<T>(math, job, item, terms, *spare, reinterpret_cast<T*>(output));
+  });
 }
 
 inline void sum_items(host_backend& backend, const gather_job& job) {
@@ -154,11 +172,11 @@ inline void sum_items(host_backend& backend, const gather_job& job) {
                   std::array<term, limits::top_k + 1> few;
                   std::vector<term> many(job.where.per_item > limits::top_k ? job.where.per_item + 1 : 0);
                   term* const terms = many.empty() ? few.data() : many.data();
+                  std::array<std::byte*, gather_job::most_nested> spare{};
                   for (std::int64_t item = first; item < last; ++item) {
-                    if (job.wide_output)
-                      gather_item<float16, float>(math, job, item, terms);
-                    else
-                      with_element(job.type, [&]<class T>(T) { gather_item<T, T>(math, job, item, terms); });
+                    std::byte* const output = job.output.of(item);
+                    if (output != nullptr && (item < job.first_left_out || item >= job.end_left_out))
+                      gather_item(math, job, item, terms, spare.data(), output);
                   }
                 });
 }

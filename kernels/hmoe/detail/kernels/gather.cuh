@@ -22,10 +22,6 @@ __device__ __forceinline__ void sum_pieces(const gather_job& job, const block_sh
   constexpr int rows_at_once = Sum::is_aligned ? gathered_rows : 1;
   for (std::int64_t index = share.first_of_warp(); index < share.last; index += block_share::warps()) {
     const auto [item, piece] = split_index(index, pieces);
-    // An item that is left out has no terms either, so there is no need to wait for this.
-    const address to = job.output.at(item);
-    load_now(to.target);
-    load_now(to.row);
     Sum sum(piece, static_cast<int>(job.width));
     for (int first = 0; first < job.where.per_item; first += warp_size) {
       warp_addresses sources(job.where, job.places, item, first);
@@ -52,6 +48,8 @@ __device__ __forceinline__ void sum_pieces(const gather_job& job, const block_sh
       sum.load(term, job.addend.row<std::byte>(item));
       sum.add(term);
     }
+    // An item that is left out has had no terms either.
+    const address to = job.output.at(item);
     if (!to.has_row()) continue;
     std::byte* const output = job.output.places.row(to);
     __builtin_assume(__isGlobal(output));

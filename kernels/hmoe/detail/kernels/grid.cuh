@@ -16,7 +16,6 @@ __device__ inline std::int64_t warp_count() { return thread_count() / warp_size;
 __device__ inline int lane_index() { return static_cast<int>(threadIdx.x) % warp_size; }
 
 /// Keeps the compiler from putting off a value's load until its use. Nothing waits here.
-__device__ inline void load_now(std::int32_t value) { asm volatile("" ::"r"(value)); }
 __device__ inline void load_now(const void* value) { asm volatile("" ::"l"(value)); }
 
 }  // namespace hmoe::detail::kernels

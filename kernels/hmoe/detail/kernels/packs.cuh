@@ -92,11 +92,12 @@ struct alignas(widest_load) pack {
 class warp_addresses {
  public:
   __device__ warp_addresses(const item_addresses& where, const row_places& places, std::int64_t item,
-                            int first) {
+                            int first, std::int32_t left_out = address::nowhere) {
     if (first + lane_index() < where.per_item) {
       mine_ = where.all == nullptr ? address{0, static_cast<std::int32_t>(item)}
                                    : where.of(item)[first + lane_index()];
     }
+    if (mine_.target == left_out) mine_ = {};
     if (mine_.has_row()) row_ = places.row(mine_);
     left_ = __ballot_sync(whole_warp, mine_.has_row());
   }
@@ -108,11 +109,9 @@ class warp_addresses {
   __device__ std::int32_t next_target() const { return __shfl_sync(whole_warp, mine_.target, next_lane()); }
   __device__ float next_weight() const { return __shfl_sync(whole_warp, mine_.weight, next_lane()); }
   __device__ std::byte* take_row() {
-    const auto row = __shfl_sync(whole_warp, reinterpret_cast<unsigned long long>(row_), next_lane());
+    const std::size_t row = __shfl_sync(whole_warp, __cvta_generic_to_global(row_), next_lane());
     left_ &= left_ - 1;
-    auto* const pointer = reinterpret_cast<std::byte*>(row);
-    __builtin_assume(__isGlobal(pointer));
-    return pointer;
+    return static_cast<std::byte*>(__cvta_global_to_generic(row));
   }
   __device__ void deliver_weights(const row_places& places) const {
     if (mine_.has_row() && places.in_inboxes()) *places.value(mine_) = mine_.weight;

@@ -20,7 +20,7 @@ __device__ __forceinline__ void scatter_pieces(const scatter_job& job, const blo
     const int start = piece * lane_words<Word>::warp_words;
     const address from = job.source.at(item);
     for (int first = 0; first < job.where.per_item; first += warp_size) {
-      warp_addresses targets(job.where, job.places, item, first);
+      warp_addresses targets(job.where, job.places, item, first, job.left_out);
       if (!targets.any()) continue;
       const std::byte* const source = job.source.places.row(from);
       __builtin_assume(__isGlobal(source));

@@ -111,14 +111,30 @@ class outward_mover {
       prepare.list_tables(rows.tables, parts_.shape.ranks, parts_.routes.most_peers);
     const bool of_tokens = index == 0 || plan_.layout.planner == planner_kind::shared;
     if (!of_tokens || job_.form == coding::plain) {
-      rows.source = of_tokens ? item_rows{places_of(job_.tokens.bytes())}
-                              : item_rows{hop_areas(parts_, plan_, index - 1, arrived).rows(access::reading),
-                                          level.sources};
+      rows.source = of_tokens ? item_rows{places_of(job_.tokens.bytes())} : arrived_rows(index - 1, arrived);
+      if (index == 0 && tokens_stay()) rows.left_out = plan_.layout.way->hops[0].own_downstream;
       return scatter_rows(on_, rows, prepare, afterwards...);
     }
     prepare_addresses(on_, rows.where, prepare);
     scatter_coded(rows);
     if constexpr (sizeof...(Steps) > 0) run(on_, afterwards...);
+  }
+
+  /// Plain tokens need no copy in a rank's first message to itself.
+  bool tokens_stay() const {
+    return job_.form == coding::plain && plan_.layout.planner != planner_kind::shared &&
+           plan_.layout.hop_count > 0 && plan_.layout.hops[0].kind == hop_kind::messages &&
+           plan_.layout.way->hops[0].own_downstream != no_peer;
+  }
+
+  item_rows arrived_rows(int hop, const packet_form& form) const {
+    item_rows rows{hop_areas(parts_, plan_, hop, form).rows(access::reading), plan_.levels[hop + 1].sources,
+                   hop == 0 && tokens_stay()};
+    if (!rows.own_are_tokens) return rows;
+    rows.places.self = plan_.layout.way->hops[0].own_upstream;
+    rows.places.own_rows = job_.tokens.data;
+    rows.places.own_stride = job_.tokens.stride;
+    return rows;
   }
 
   void scatter_coded(const scatter_job& whole) {

@@ -4,9 +4,13 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
+#include <span>
 #include <tuple>
+#include <vector>
 
 #include <hmoe/detail/dispatch/move/outward.hpp>
 
@@ -53,6 +57,7 @@ class return_mover {
     if (plan_.layout.straight()) inbox = share_rows(inbox);
     const element_type staged = shape_.returning_type(job_.tokens.type);
     const std::int64_t at_once = columns_at_once(staged);
+    std::array<std::optional<gather_job>, gather_job::most_nested> by_level;
     for (std::int64_t first = 0; first < job_.tokens.width; first += at_once) {
       const std::int64_t width = std::min(at_once, job_.tokens.width - first);
       const std::int64_t coded_bytes =
@@ -62,6 +67,7 @@ class return_mover {
       walk(inbox.past(first * size_of(job_.tokens.type)), job_.tokens.columns(first, width).bytes(), coding,
            [&](int level, gather_job sums, const auto&... afterwards) {
              describe_sum(sums, level, first, coding);
+             if constexpr (!Backend::windows_cross_links) nest_own_sums(sums, level, by_level);
              gather_rows(on_, sums, afterwards...);
            });
     }
@@ -146,6 +152,23 @@ class return_mover {
     sums.where.items *= shape_.k;
     sums.where.per_live = shape_.k;
     sums.where.per_item = 1;
+  }
+
+  void nest_own_sums(gather_job& sums, int level, std::span<std::optional<gather_job>> by_level) const {
+    static_assert(most_stages < gather_job::most_nested);
+    if (shared_ || shape_.by_choice()) return;
+    const std::vector<hop>& hops = plan_.layout.way->hops;
+    if (level < hops_ && by_level[level + 1]) {
+      const std::int32_t own = hops[level].own_downstream;
+      const bool from_zero =
+          plan_.layout.hops[level].spaced && plan_.layout.hops[level].kind == hop_kind::messages;
+      sums.inner = &*by_level[level + 1];
+      sums.inner_first = {own, from_zero ? 0 : plan_.host.sent.results(level)[own]};
+    }
+    if (level == 0 || hops[level - 1].own_upstream == no_peer) return;
+    sums.first_left_out = plan_.host.arrived.items(level - 1)[hops[level - 1].own_upstream];
+    sums.end_left_out = plan_.host.arrived.items(level - 1)[hops[level - 1].own_upstream + 1];
+    by_level[level] = sums;
   }
 
   /// Calls `sum(level, job, steps...)` for each level from the last, with the job's addresses filled in, and

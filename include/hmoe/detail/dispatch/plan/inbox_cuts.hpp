@@ -60,31 +60,30 @@ struct inbox_cuts {
   }
 };
 
-/// To scan, by cell. It also notes each source's problem. `Blocks` gives a source's words.
+/// To scan, by source and then column. It also notes each source's problem. `Blocks` gives a source's words.
 template <class Blocks>
 struct read_cell {
   Blocks blocks;
   count_block block;
-  divisor sources;
   std::int32_t slots;
   std::int32_t first_source;  // as a rank
   std::int32_t tag;
   plan_notes* notes;
   const std::int32_t* halted;
 
-  HMOE_HOST_DEVICE std::int32_t operator()(std::int64_t cell) const {
-    const auto [column, index] = split_index(cell, sources);
+  HMOE_HOST_DEVICE auto operator()(std::int32_t index) const {
     const std::int32_t source = first_source + index;
-    const bool is_last = column == slots;
-    const std::int32_t rows = blocks.word(
-        source, is_last ? block.tokens() : count_block::first_slot + static_cast<std::int32_t>(column));
-    const auto kind = static_cast<problem_kind>(blocks.word(source, count_block::kind));
-    const bool same_tag = blocks.word(source, count_block::tag) == tag;
+    const auto words = blocks.of(source);
+    const auto kind = static_cast<problem_kind>(words[count_block::kind]);
+    const problem found =
+        problem::of(words[count_block::tag] == tag ? kind : smaller(kind, problem_kind::other_tag), source);
     // After a failure on a GPU, what was received means nothing.
-    if (is_set(halted)) return 0;
-    if (is_last)
-      notes->heard.note(problem::of(same_tag ? kind : smaller(kind, problem_kind::other_tag), source));
-    return rows;
+    return [words, found, stopped = is_set(halted), last = slots, of_tokens = block.tokens(),
+            heard = &notes->heard](std::int32_t column) {
+      const std::int32_t rows = words[column == last ? of_tokens : count_block::first_slot + column];
+      if (column == last && !stopped) heard->note(found);
+      return stopped ? 0 : rows;
+    };
   }
 };
 
@@ -94,10 +93,9 @@ struct choice_tally {
   std::int64_t dropped = 0;
 };
 
-/// By cell, and so at least by slot and once more.
+/// By source, and then column.
 struct close_plan {
   inbox_cuts cuts;
-  divisor sources;
   plan_input choices;
   std::int32_t* offsets;
   std::int32_t* counts;
@@ -106,27 +104,23 @@ struct close_plan {
   choice_tally* tally;  // null if the plan has been counted already
   std::int64_t* rows_received;
 
-  std::int64_t size() const { return cuts.cell_count(); }
-
-  HMOE_HOST_DEVICE void operator()(std::int64_t cell) const {
-    // A GPU waits for all of these loads at once.
-    const auto [slot, source] = split_index(cell, sources);
-    const std::int32_t from_source = cuts.cells[cell + 1] - cuts.cells[cell];
-    const std::int32_t start = cuts.starts[slot];
-    const std::int32_t rows = cuts.before(slot, sources);
+  HMOE_HOST_DEVICE auto operator()(std::int32_t source) const {
     const problem heard = cuts.notes->heard;
     const problem own = cuts.own_problem();
     const problem found =
         heard.with(own).with(choices.stale() ? problem::of(problem_kind::stale_graph, cuts.self) : problem{});
     const bool is_final = tally != nullptr && found.kind() != problem_kind::too_large &&
                           found.kind() != problem_kind::must_grow;
-    if (slot < cuts.slots && is_final && from_source != 0) atomic_add(&rows_received[source], from_source);
-    if (source != 0) return;
-    offsets[slot] = own.is_failure() ? 0 : start;
-    if (slot < cuts.slots)
-      counts[slot] = own.is_failure() ? 0 : rows;
-    else
-      conclude(own, heard, found, is_final);
+    return [=, this, all = cuts, failed = own.is_failure()](std::int32_t slot) {
+      const std::int32_t from_source = all.before(slot, source + 1) - all.before(slot, source);
+      if (from_source != 0 && slot < all.slots && is_final) atomic_add(&rows_received[source], from_source);
+      if (source != 0) return;
+      offsets[slot] = failed ? 0 : all.starts[slot];
+      if (slot < all.slots)
+        counts[slot] = failed ? 0 : all.before(slot, all.sources);
+      else
+        conclude(own, heard, found, is_final);
+    };
   }
 
   HMOE_HOST_DEVICE void conclude(problem own, problem heard, problem found, bool is_final) const {
@@ -137,7 +131,7 @@ struct close_plan {
     const plan_verdict verdict{found, bad, bad == unset ? 0 : choices.id(bad)};
     totals->verdict = verdict;
     // A rank that is its own only source has told nobody of its input.
-    totals->own = sources == 1 ? own.with(heard) : own;
+    totals->own = cuts.sources == 1 ? own.with(heard) : own;
     totals->inbox_failed = own.is_failure() || found.voids_step() ? 1 : 0;
     totals->live_rows = own.is_failure() ? 0 : rows;
     notes.first_bad_choice = unset;

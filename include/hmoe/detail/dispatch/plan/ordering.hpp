@@ -130,6 +130,23 @@ struct find_slots {
   }
 };
 
+/// Reads as a count block's words before those of the hops.
+struct own_block {
+  const std::int32_t* slot_counts;
+  std::int32_t slots;
+  problem_kind kind;
+  std::int32_t tag;
+  std::int32_t tokens;
+
+  HMOE_HOST_DEVICE std::int32_t operator[](std::int32_t index) const {
+    const auto slot = static_cast<std::uint32_t>(index - count_block::first_slot);
+    if (slot < static_cast<std::uint32_t>(slots)) return slot_counts[slot];
+    return index == count_block::kind  ? static_cast<std::int32_t>(kind)
+           : index == count_block::tag ? tag
+                                       : tokens;
+  }
+};
+
 /// The count blocks that this rank has for the owners, once its choices are ranked.
 struct own_blocks {
   const std::int32_t* slot_counts;
@@ -139,18 +156,11 @@ struct own_blocks {
   std::int32_t tag;
   problem_kind known;  // to the host
 
-  HMOE_HOST_DEVICE problem_kind kind() const {
-    const problem_kind found = notes->first_bad_choice != unset ? problem_kind::bad_id
-                               : notes->too_large != 0          ? problem_kind::too_large
-                                                                : problem_kind::none;
-    return smaller(known, found);
-  }
-  /// Any word before those of the hops.
-  HMOE_HOST_DEVICE std::int32_t word(std::int64_t owner, std::int32_t index) const {
-    if (index == count_block::kind) return static_cast<std::int32_t>(kind());
-    if (index == count_block::tag) return tag;
-    if (index == block.tokens()) return token_counts == nullptr ? 0 : token_counts[owner];
-    return slot_counts[owner * block.slots + index - count_block::first_slot];
+  HMOE_HOST_DEVICE own_block of(std::int64_t owner) const {
+    const problem_kind crowded = notes->too_large != 0 ? problem_kind::too_large : problem_kind::none;
+    const problem_kind found = notes->first_bad_choice != unset ? problem_kind::bad_id : crowded;
+    return {slot_counts + owner * block.slots, block.slots, smaller(known, found), tag,
+            token_counts == nullptr ? 0 : token_counts[owner]};
   }
 };
 

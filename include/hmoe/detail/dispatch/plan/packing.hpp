@@ -121,7 +121,7 @@ struct arrived_items {
     } else if (j == 0) {
       returns[item] = back;
     }
-    if (j == 0) sources[item] = left ? address{peer, got.head.held_as} : at;
+    if (j == 0) sources[item] = left ? address{peer, got.head.held_as} : at.from(got.head.held_as);
     return got;
   }
 };

@@ -134,14 +134,15 @@ class planner {
   auto cutting_steps(const Blocks& blocks) const {
     const inbox_cuts all = cuts();
     const read_cell<Blocks> cell{
-        blocks,      {shape.slots}, all.sources,         all.slots, all.sources == 1 ? all.self : 0,
+        blocks,      {shape.slots}, all.slots,           all.sources == 1 ? all.self : 0,
         choices.tag, notes,         parts.ranks.halted()};
-    return std::tuple(scan(all.cell_count(), cell, all.cells), scan(all.slots, all, all.starts));
+    return std::tuple(
+        scan(all.cell_count(), by_cell<read_cell<Blocks>>{cell, all.sources, all.slots + 1, true}, all.cells),
+        scan(all.slots, all, all.starts));
   }
 
-  few_step<close_plan> closing_step(const inbox_cuts& all, bool tallies = true) const {
+  few_step<by_cell<close_plan>> closing_step(const inbox_cuts& all, bool tallies = true) const {
     const close_plan close{all,
-                           all.sources,
                            choices,
                            made->head.offsets,
                            made->head.counts,
@@ -149,7 +150,7 @@ class planner {
                            shape.exact() || job.outcome->refusal ? nullptr : parts.errors.status(),
                            tallies ? &parts.ledger.words()->tally : nullptr,
                            parts.ledger.rows_received() + (all.sources == 1 ? all.self : 0)};
-    return few(close.size(), close);
+    return few(by_cell<close_plan>{close, all.sources, all.slots + 1, true});
   }
 
   /// Gives the plan's problem, as far as the host can know it.

@@ -75,16 +75,16 @@ struct count_arrived {
 struct packet_blocks {
   row_places headers;
   const block_place* places;
-  divisor words;
+  std::int32_t words;
 
-  HMOE_HOST_DEVICE std::int32_t& word(std::int64_t block, std::int32_t index) const {
+  HMOE_HOST_DEVICE std::int32_t* of(std::int64_t block) const {
     const block_place place = places[block];
-    return reinterpret_cast<std::int32_t*>(headers.row({place.packet, 0}) +
-                                           packet_header_bytes)[std::int64_t{place.position} * words + index];
+    return reinterpret_cast<std::int32_t*>(headers.row({place.packet, 0}) + packet_header_bytes) +
+           std::int64_t{place.position} * words;
   }
 };
 
-/// By block and word.
+/// By block, and then word.
 struct pass_block {
   own_blocks own;
   packet_blocks from;
@@ -92,11 +92,11 @@ struct pass_block {
   bool is_source;
   const std::int32_t* halted;
 
-  HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
-    const auto [block, index] = split_index(i, to.words);
-    const std::int32_t word = is_source ? own.word(block, index) : from.word(block, index);
-    std::int32_t& place = to.word(block, index);
-    if (!is_set(halted)) place = word;
+  HMOE_HOST_DEVICE auto operator()(std::int32_t block) const {
+    return [made = is_source ? own.of(block) : own_block{}, passed = is_source ? nullptr : from.of(block),
+            place = to.of(block), stopped = is_set(halted)](std::int32_t index) {
+      if (!stopped) place[index] = passed == nullptr ? made[index] : passed[index];
+    };
   }
 };
 

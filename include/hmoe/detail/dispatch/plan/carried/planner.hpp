@@ -135,8 +135,9 @@ class carried_planner {
     const write_header header{
         pass.to.headers, plan_.head.sent.items(index),         plan_.head.sent.results(index),
         here.form(),     parts_.ranks.peers().current().tag(), halted};
-    const auto prefixes = both(few(std::ssize(here.peers().downstream), header),
-                               few(std::ssize(here.peers().blocks_to) * words, pass));
+    const auto prefixes =
+        both(few(std::ssize(here.peers().downstream), header),
+             few(by_cell<pass_block>{pass, std::ssize(here.peers().blocks_to), words, false}));
 
     const packet_counts& arrived = plan_.head.arrived;
     const row_places headers = here.headers(access::reading);

@@ -20,9 +20,8 @@ struct rank_blocks {
   std::int32_t* words;
   count_block block;
 
-  HMOE_HOST_DEVICE std::int32_t& word(std::int64_t rank, std::int32_t index) const {
-    return words[rank * block.words() + index];
-  }
+  HMOE_HOST_DEVICE std::int32_t* of(std::int64_t rank) const { return words + rank * block.words(); }
+  HMOE_HOST_DEVICE std::int32_t& word(std::int64_t rank, std::int32_t index) const { return of(rank)[index]; }
   HMOE_HOST_DEVICE std::int32_t& count(std::int64_t rank, int hop, int kind) const {
     return word(rank, block.of_hop(hop) + kind);
   }
@@ -35,22 +34,21 @@ struct rank_blocks {
   }
 };
 
-/// By rank and word.
+/// By rank, and then word.
 struct write_request {
   own_blocks own;
   rank_blocks outbound;
   const std::int32_t* arriving[most_stages][rank_blocks::pair];  // by rank
 
-  HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
-    const auto [rank, index] = split_index(i, outbound.block.words());
-    const std::int32_t of_hops = index - outbound.block.of_hop(0);
-    if (of_hops < 0) {
-      outbound.words[i] = own.word(rank, index);
-    } else {
-      const int word = of_hops % count_block::words_per_hop;
-      outbound.words[i] =
-          word < rank_blocks::pair ? arriving[of_hops / count_block::words_per_hop][word][rank] : 0;
-    }
+  HMOE_HOST_DEVICE auto operator()(std::int32_t rank) const {
+    return [this, rank, made = own.of(rank), place = outbound.of(rank),
+            first_of_hops = outbound.block.of_hop(0)](std::int32_t index) {
+      const int hop = (index - first_of_hops) / count_block::words_per_hop;
+      const int word = (index - first_of_hops) % count_block::words_per_hop;
+      place[index] = index < first_of_hops      ? made[index]
+                     : word < rank_blocks::pair ? arriving[hop][word][rank]
+                                                : 0;
+    };
   }
 };
 
@@ -76,7 +74,7 @@ struct add_counts {
   }
 };
 
-/// By rank and word.
+/// By rank, and then word.
 struct write_reply {
   inbox_cuts cuts;
   rank_blocks outbound;
@@ -121,9 +119,8 @@ struct write_reply {
     return of_hops % count_block::words_per_hop < rank_blocks::pair ? starts.count(peer) : starts[peer];
   }
 
-  HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
-    const auto [rank, index] = split_index(i, outbound.block.words());
-    outbound.words[i] = word(rank, index);
+  HMOE_HOST_DEVICE auto operator()(std::int32_t rank) const {
+    return [this, rank, place = outbound.of(rank)](std::int32_t index) { place[index] = word(rank, index); };
   }
 };
 
