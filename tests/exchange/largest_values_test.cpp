@@ -17,6 +17,7 @@ template <class T>
 void expect_finite_decoding(float largest) {
   const executor exec = make_executor();
   std::vector<T> values;
+  values.reserve(extreme_width);
   for (std::int64_t i = 0; i < extreme_width; ++i)
     values.emplace_back((i % 2 == 0 ? largest : -largest) / static_cast<float>(1 + i % 3));
   const std::vector<float> exact(values.begin(), values.end());

@@ -113,6 +113,7 @@ class thread_server {
       if (step != 0 || attempts[rank].size() > 1) continue;
       // The same experts in other slots, so that weights which do not suit the table show.
       std::vector<std::vector<std::int32_t>> reversed;
+      reversed.reserve(world.size());
       for (int peer = 0; peer < world.size(); ++peer)
         reversed.emplace_back(moe.placement().experts_of(peer).rbegin(),
                               moe.placement().experts_of(peer).rend());
