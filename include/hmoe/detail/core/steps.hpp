@@ -26,6 +26,12 @@ struct few_step {
   Body body;
 };
 
+/// The first of the steps after a row job, if it does not depend on that job. A GPU does it meanwhile.
+template <class Body>
+struct meanwhile : few_step<Body> {
+  explicit meanwhile(const few_step<Body>& step) : few_step<Body>(step) {}
+};
+
 /// `sums[i]` becomes the sum of `value(j)` over j < i, for i up to and including `size`.
 /// Values are not negative, and sums saturate.
 template <class Value>
@@ -46,8 +52,8 @@ struct rank_step {
   std::int32_t* counts;
 };
 
-/// Rounds of `phases` phases, until `most_rounds` or a round in which no `body(phase, i)` gives true. Each phase
-/// is a `few_step`.
+/// Rounds of `phases` phases, until `most_rounds` or a round in which no `body(phase, i)` gives true. Each
+/// phase is a `few_step`.
 template <class Body>
 struct settle_step {
   std::int64_t size;

@@ -25,7 +25,7 @@ struct replicated_expert {
 };
 
 struct slot_map {
-  std::uint32_t slots_per_rank = 1;
+  divisor slots_per_rank;
   std::int32_t ranks = 0;
   std::int32_t replicated_count = 0;
   std::int32_t replica_count = 0;  // the slots of those experts
@@ -36,12 +36,12 @@ struct slot_map {
   const std::int32_t* node_of = nullptr;       // by rank
 
   HMOE_HOST_DEVICE std::int32_t rank_of(std::int32_t slot) const {
-    return static_cast<std::int32_t>(static_cast<std::uint32_t>(slot) / slots_per_rank);
+    return static_cast<std::int32_t>(slots_per_rank.into(static_cast<std::uint32_t>(slot)));
   }
 };
 
-/// A map's memory. Its layout is the same for every placement, so that a map of an earlier one still reads valid
-/// tables. With no base it only measures.
+/// A map's memory. Its layout is the same for every placement, so that a map of an earlier one still reads
+/// valid tables. With no base it only measures.
 class slot_tables {
  public:
   slot_tables(std::byte* base, std::int64_t experts, std::int32_t slots_per_rank, int ranks)
@@ -62,7 +62,7 @@ class slot_tables {
 
   /// Fills these tables, and gives a map that reads their `copy`.
   slot_map write(const placement& where, const topology& nodes, const slot_tables& copy) const {
-    slot_map map{.slots_per_rank = static_cast<std::uint32_t>(slots_per_rank_),
+    slot_map map{.slots_per_rank = slots_per_rank_,
                  .ranks = where.ranks(),
                  .experts = copy.experts_,
                  .replicated = copy.replicated_,
@@ -78,7 +78,8 @@ class slot_tables {
         std::int32_t slot = rank * slots_per_rank_;
         for (const std::int32_t expert : where.experts_of(rank)) {
           expert_slots& slots = experts_[expert];
-          (where.replicas_of(expert) > 1 ? replica_slot_[slots.first + slots.replicas] : slots.first) = slot++;
+          (where.replicas_of(expert) > 1 ? replica_slot_[slots.first + slots.replicas] : slots.first) =
+              slot++;
           ++slots.replicas;
         }
       }

@@ -39,6 +39,12 @@ plan_call plan_call_of(const basic_routing<Id>& chosen, std::uint32_t tag) {
   return {chosen.ids, chosen.weights, chosen.live_tokens, chosen.max_tokens, tag};
 }
 
+inline void check_sum_format(const dispatcher_options& options, row_format format) {
+  require(
+      format == row_format::none || options.summation == summation::by_node, "a combine in ", name_of(format),
+      " rounds only what crosses nodes, so it cannot keep the promise of summation::by_choice; use by_node.");
+}
+
 /// Stands for a program's use of formats.
 template <class Backend>
 struct row_coder;
@@ -117,8 +123,8 @@ struct call_result {
 
   template <class T>
   inbox<T> arrivals() && {
-    const matrix_view<T> rows{reinterpret_cast<T*>(own_rows != nullptr ? own_rows : buffer->rows), made.inbox_rows(), width,
-                              stride / std::int64_t{sizeof(T)}};
+    const matrix_view<T> rows{reinterpret_cast<T*>(own_rows != nullptr ? own_rows : buffer->rows),
+                              made.inbox_rows(), width, stride / std::int64_t{sizeof(T)}};
     return {std::move(made), std::move(buffer), rows, layout, format};
   }
 };
