@@ -44,6 +44,7 @@ SETTINGS = {
     "network/crosstraffic": "0",
     "network/TCP-gamma": "0",
     "surf/precision": "1e-8",
+    "smpi/send-is-detached-thresh": "0",  # until the program measures
     # Only sends cost their rank any time.
     "smpi/os": "0:0.3e-6:0",
     "smpi/ois": "0:0.3e-6:0",

@@ -14,6 +14,10 @@ namespace hmoe::bench {
 /// Whether `MPI_Test` returns at once, as it really does. That is slow to simulate.
 inline bool tests_poll = false;
 
+/// Whether sends of up to 64 KiB end before they are received, as they really do. SimGrid slows down with
+/// each such message, so that is only for work that is measured.
+void set_eager_sends(bool eager);
+
 inline double simulated_seconds() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
@@ -44,11 +48,14 @@ inline double microseconds_of(const std::function<void()>& work) {
   work();
   const double start = over_ranks(simulated_seconds(), MPI_MAX) + margin;
   std::this_thread::sleep_for(std::chrono::duration<double>(start - simulated_seconds()));
+  set_eager_sends(true);
   work();
   const double elapsed = simulated_seconds() - start;
   // Or the sum's messages would be in the way of the ranks that are still at work.
   std::this_thread::sleep_for(std::chrono::duration<double>(margin));
-  return over_ranks(elapsed, MPI_MAX) * microseconds_per_second;
+  const double slowest = over_ranks(elapsed, MPI_MAX);
+  set_eager_sends(false);
+  return slowest * microseconds_per_second;
 }
 
 }  // namespace hmoe::bench

@@ -136,13 +136,15 @@ class notice_counter : public mpi_transport {
   double sent = 0;
 };
 
-/// All ranks but `lost` make a call, and must name it.
-double count_notices(int lost) {
+/// All ranks but `lost` make a call, and must name it. It ends the program: what a failed transport leaves
+/// behind belongs to its process, which all ranks here share.
+[[noreturn]] void count_notices(const std::string& name, int lost) {
   constexpr std::chrono::milliseconds timeout{2};
   notice_counter world(MPI_COMM_WORLD);
   work_signal signal(world, {.timeout = timeout});
   MPI_Barrier(MPI_COMM_WORLD);
   tests_poll = true;
+  set_eager_sends(true);
   std::vector<int> suspects{lost};
   try {
     if (world.rank() != lost) signal.wait(1);
@@ -150,7 +152,10 @@ double count_notices(int lost) {
     suspects = failure.suspects();
   }
   expect(suspects == std::vector{lost}, "the list of suspects");
-  return over_ranks(world.sent, MPI_SUM);
+  report(name, over_ranks(world.sent, MPI_SUM));
+  MPI_Barrier(MPI_COMM_WORLD);
+  std::fflush(stdout);
+  std::_Exit(EXIT_SUCCESS);
 }
 
 void measure(mpi_transport& world, const std::string& work, std::int64_t size) {
@@ -170,7 +175,7 @@ void measure(mpi_transport& world, const std::string& work, std::int64_t size) {
   if (schemes.contains(work))
     return report(name, time_all_to_all(world, schemes.at(work), work == "calibrated", size));
   if (work == "replicas") return measure_replicas(world, name, size);
-  if (work == "notices") return report(name, count_notices(static_cast<int>(size)));
+  if (work == "notices") count_notices(name, static_cast<int>(size));
   const simulated_batch batch(world.size(), size, world.rank());
   if (work == "counts-then-rows") return report(name, time_counts_then_rows(batch, world.size()));
   if (work != "allreduce" && work != "rail-allreduce")

@@ -6,6 +6,7 @@
 #include <simgrid/actor.h>
 #include <simgrid/engine.h>
 #include <simgrid/host.h>
+#include <xbt/config.h>
 
 #include <chrono>
 #include <cstdint>
@@ -22,6 +23,11 @@ using seconds = std::chrono::duration<double>;
 constexpr seconds spin_period{0.25e-6};
 
 }  // namespace
+
+void hmoe::bench::set_eager_sends(bool eager) {
+  constexpr int eager_bytes = 64 << 10;
+  sg_cfg_set_int("smpi/send-is-detached-thresh", eager ? eager_bytes : 0);
+}
 
 extern "C" {
 

@@ -77,6 +77,7 @@ class mpi_channel {
   /// From now on messages may arrive at any time, so the communicator is never freed. MPI would reuse its
   /// context, and a late message would then match on the new one, or crash Open MPI.
   void mark_failed() { failed_ = true; }
+  bool failed() const { return failed_; }
 
   /// Counts the transports on it. While some are of members, the messages of other generations are dropped.
   void add_user(const member_list* members) {
@@ -113,6 +114,8 @@ class mpi_channel {
  private:
   /// A notice that has begun to arrive is a few kilobytes at most.
   static constexpr time_span notice_wait{0.2};
+  /// After a failure, how long a stalled peer's messages are still taken off its hands.
+  static constexpr time_span longest_closing{600};
 
   struct stray {
     MPI_Request request;
@@ -177,17 +180,15 @@ class mpi_channel {
     }
   }
 
-  /// Gives whether every rank has let go of the communicator and has no request left on it.
+  /// Frees the communicator once every rank has let go of it unharmed. Gives whether nothing is left to do.
   bool close() {
     if (!closing_) {
-      if (!strays_.empty()) return false;
-      closing_ = true;
-      any_failed_ = failed_ ? 1 : 0;
-      check_mpi(MPI_Iallreduce(MPI_IN_PLACE, &any_failed_, 1, MPI_INT, MPI_MAX, comm_, &all_closed_.handle),
-                "MPI_Iallreduce");
+      closing_.emplace();
+      if (!failed_) check_mpi(MPI_Ibarrier(comm_, &all_closed_.handle), "MPI_Ibarrier");
     }
-    if (!request_done(all_closed_) || !strays_.empty()) return false;
-    if (any_failed_ == 0 && comm_ != MPI_COMM_NULL) MPI_Comm_free(&comm_);
+    if (!strays_.empty()) return false;
+    if (failed_ || !request_done(all_closed_)) return closing_->elapsed() > longest_closing;
+    if (comm_ != MPI_COMM_NULL) MPI_Comm_free(&comm_);
     return true;
   }
 
@@ -199,8 +200,7 @@ class mpi_channel {
   int member_users_ = 0;
   std::int64_t generation_ = 0;
   bool failed_ = false;
-  bool closing_ = false;
-  int any_failed_ = 0;
+  std::optional<stopwatch> closing_;
   mpi_request all_closed_{.peer = -1};
 };
 

@@ -59,7 +59,7 @@ class mpi_endpoint {
     channel_->remove_user(members());
     if (channel_->in_use()) return;
     const auto closed = [&] { return !untidy_channels::tidy(*channel_); };
-    if (!poll_mpi_for(lock, abandoned_ ? time_span::zero() : closing_wait, closed))
+    if (!poll_mpi_for(lock, channel_->failed() ? time_span::zero() : closing_wait, closed))
       untidy_channels::add(channel_);
     untidy_channels::tidy_if_due(lock);
   }
