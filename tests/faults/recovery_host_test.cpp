@@ -1,8 +1,6 @@
 // The library's recovery loop, with ranks that stall, die, and come back.
 #include <map>
 
-#include <hmoe/detail/comm/agreement.hpp>
-
 #include "faults/scene.hpp"
 #include "support/served_layer.hpp"
 
@@ -23,7 +21,7 @@ class thread_server {
     on_ranks(ranks_, [&](const executor& exec, thread_transport& job) {
       while (!process(exec, job) && restarts) {
         // A new process finds none of the old one's notices.
-        detail::poll_for(detail::default_timeout, [&] { return recovered_.load(); });
+        detail::poll_for(detail::default_timeout, [&] { return recovered.load(); });
         while (job.poll_notice()) {
         }
       }
@@ -36,14 +34,18 @@ class thread_server {
   bool addresses_one = true;
   std::function<void(int rank, std::int64_t step)> before_step = [](int, std::int64_t) {};
   std::function<void(int rank, const member_list&)> before_connect = [](int, const member_list&) {};
-  std::function<void(int rank)> after_invitation = [](int) {};
+  /// For each peer of a notice to all, after the first attempt.
+  std::function<void(int rank)> before_notice = [](int) {};
+  std::function<void(int rank)> after_attempt = [](int) {};
   std::function<void(int rank)> after_new_placement = [](int) {};
 
  private:
   int ranks_;
-  std::atomic<bool> recovered_ = false;
 
  public:
+  std::atomic<bool> roll_call_began = false;
+  std::atomic<bool> recovered = false;
+  std::atomic<bool> finished = false;
   // By rank.
   std::vector<rank_lists> attempts;
   rank_lists lost;
@@ -55,10 +57,25 @@ class thread_server {
         : optional(std::in_place, job, members), tapped_transport(**this) {}
   };
 
+  struct job_transport : tapped_transport {
+    explicit job_transport(thread_transport& inner) : tapped_transport(inner), ends(inner) {}
+    bool notify(std::string_view notice) {
+      for (int peer = 0; peer < size() && holds_roll_calls; ++peer) {
+        if (peer == rank()) continue;
+        before_peer();
+        ends.notify_one(peer, notice);
+      }
+      return holds_roll_calls;
+    }
+
+    thread_transport& ends;
+    std::function<void()> before_peer;
+  };
+
   /// Gives false if it was killed. It then tells nobody.
   bool process(const executor& exec, thread_transport& inner) {
     const int rank = inner.rank();
-    tapped_transport job(inner);
+    job_transport job(inner);
     job.addresses_one = addresses_one;
     const auto mortal = [&](const std::function<void()>& body, tapped_transport& also) {
       try {
@@ -68,8 +85,8 @@ class thread_server {
         throw;
       }
     };
-    job.after_notify = [&] {
-      if (job.holds_roll_calls) mortal([&] { after_invitation(rank); }, job);
+    job.before_peer = [&] {
+      if (!attempts[rank].empty()) mortal([&] { before_notice(rank); }, job);
     };
     std::optional<served_layer> layer;
     try {
@@ -81,8 +98,15 @@ class thread_server {
           },
           [&](members_transport& world, job_state& state) {
             world.in_long_wait = [] { std::this_thread::sleep_for(std::chrono::milliseconds(2)); };
-            mortal([&] { serve(exec, world, state, rank, layer); }, world);
+            world.after_notify = [&] { roll_call_began = true; };
+            try {
+              mortal([&] { serve(exec, world, state, rank, layer); }, world);
+            } catch (const error&) {
+              after_attempt(rank);
+              throw;
+            }
           });
+      finished = true;
       return true;
     } catch (const process_killed&) {
       return false;
@@ -104,7 +128,7 @@ class thread_server {
     } else {
       moe.set_placement(state.placement());
       if (moe.local_experts().empty()) layer.emplace(exec, rank, moe.local_experts());
-      recovered_ = true;
+      recovered = true;
     }
     for (std::int64_t step = state.step(); step < steps || (waits_for_all && world.size() < ranks_); ++step) {
       state.begin_step(step);
@@ -136,8 +160,9 @@ auto once_at(int victim, std::int64_t fatal_step, const std::function<void()>& a
 auto killed_at(int victim, std::int64_t step) {
   return once_at(victim, step, [] { throw process_killed(); });
 }
-auto stalled_at(int victim, std::int64_t step, detail::time_span pause) {
-  return once_at(victim, step, [pause] { std::this_thread::sleep_for(pause); });
+auto stalled_at(int victim, std::int64_t step, const std::atomic<bool>& until) {
+  return once_at(victim, step,
+                 [&until] { detail::poll_for(detail::default_timeout, [&] { return until.load(); }); });
 }
 
 void expect_ending(const thread_server& server, const std::vector<int>& members,
@@ -147,6 +172,20 @@ void expect_ending(const thread_server& server, const std::vector<int>& members,
     EXPECT_EQ(server.attempts[rank].back(), members) << "on rank " << rank;
     EXPECT_EQ(server.lost[rank], lost) << "on rank " << rank;
   }
+}
+
+void lose_the_inviter_after(int notices) {
+  thread_server server(4);
+  server.before_step = killed_at(2, 1);
+  server.before_notice = [&](int rank) {
+    if (rank == 0 && notices-- == 0) throw process_killed();
+  };
+  // So the next inviter speaks while this rank is still waiting for the first.
+  server.after_attempt = [](int rank) {
+    if (rank == 3) std::this_thread::sleep_for(short_timeout / 2);
+  };
+  server.run();
+  expect_ending(server, {1, 3}, {0, 2});
 }
 
 const std::map<std::string, std::function<void()>> recovery_cases{
@@ -160,7 +199,7 @@ const std::map<std::string, std::function<void()>> recovery_cases{
     {"a short stall keeps the members, which repeat the step",
      [] {
        thread_server server(4);
-       server.before_step = stalled_at(2, 2, short_timeout * 1.3);
+       server.before_step = stalled_at(2, 2, server.roll_call_began);
        server.run();
        expect_ending(server, {0, 1, 2, 3}, {});
        for (const auto& steps : server.first_steps) EXPECT_EQ(steps, (std::vector<std::int64_t>{0, 2}));
@@ -183,16 +222,9 @@ const std::map<std::string, std::function<void()>> recovery_cases{
        server.run();
        expect_ending(server, {0, 3}, {1, 2});
      }},
-    {"the rank that invites is lost",
-     [] {
-       thread_server server(4);
-       server.before_step = killed_at(2, 1);
-       server.after_invitation = [&](int rank) {
-         if (rank == 0 && !server.attempts[0].empty()) throw process_killed();
-       };
-       server.run();
-       expect_ending(server, {1, 3}, {0, 2});
-     }},
+    {"the inviter is lost halfway through its invitation", [] { lose_the_inviter_after(1); }},
+    {"the inviter is lost before its list", [] { lose_the_inviter_after(3); }},
+    {"the inviter is lost halfway through its list", [] { lose_the_inviter_after(4); }},
     {"a rank is lost while some have a new placement",
      [] {
        thread_server server(4);
@@ -206,7 +238,7 @@ const std::map<std::string, std::function<void()>> recovery_cases{
      [] {
        thread_server server(4);
        server.waits_for_all = true;
-       server.before_step = stalled_at(0, 1, short_timeout + 2 * detail::roll_call::longest_wait);
+       server.before_step = stalled_at(0, 1, server.recovered);
        server.run();
        expect_ending(server, {0, 1, 2, 3}, {});
        EXPECT_EQ(server.attempts[1], (thread_server::rank_lists{{0, 1, 2, 3}, {1, 2, 3}, {0, 1, 2, 3}}));
@@ -214,7 +246,7 @@ const std::map<std::string, std::function<void()>> recovery_cases{
     {"a rank that wakes after the job has finished returns",
      [] {
        thread_server server(4);
-       server.before_step = stalled_at(1, 1, short_timeout + 4 * detail::roll_call::longest_wait);
+       server.before_step = stalled_at(1, 1, server.finished);
        server.run();
        expect_ending(server, {0, 2, 3}, {1});
        EXPECT_EQ(server.attempts[1].size(), 1U);

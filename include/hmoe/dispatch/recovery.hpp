@@ -17,7 +17,7 @@ namespace hmoe {
 
 /// Options of `run_with_recovery`. All ranks must give the same values.
 struct recovery_options {
-  /// The longest `exchange.timeout` of the server's objects; 30 s by default.
+  /// The longest timeout of the server's objects and of connecting the members; 30 s by default.
   std::chrono::duration<double> timeout = detail::default_timeout;
 };
 

@@ -19,7 +19,7 @@ class nccl_over_mpi_transport : private detail::mpi_bootstrap, public nccl_trans
     use_for_roll_calls(mpi);
   }
 
-  /// As above, among some ranks of `job`, for `run_with_recovery`.
+  /// As above, among some ranks of `job`, for `run_with_recovery`. Give it the same timeout.
   nccl_over_mpi_transport(const mpi_transport& job, const member_list& members,
                           const nccl_options& options = {})
       : mpi_bootstrap(endpoint_of(job), members, options.timeout),

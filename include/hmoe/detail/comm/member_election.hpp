@@ -1,9 +1,10 @@
 // Agrees on the ranks that go on together, with nothing but notices, so that no lost rank can hold it up.
 //
 // One rank invites all the job's ranks, collects their answers, and sends all the list. Each rank waits for
-// an invitation, and sends its own if none comes; the higher its place, the longer it waits. It answers only
-// a rank that precedes it: a member before an outsider, then a later generation, then a lower rank. So there
-// are a few notices for each rank, and if the inviter is lost, the next takes over. An outsider, such as a
+// an invitation, and sends its own if none comes; the higher its place, the longer it waits. So there are a
+// few notices for each rank, and if the inviter is lost, the next takes over. A rank answers every member's
+// invitation, since an inviter may die halfway through sending. Of two inviters, the one that precedes goes
+// on: a member before an outsider, then a later generation, then a lower rank. An outsider, such as a
 // restarted process, asks to join by inviting too.
 #pragma once
 
@@ -11,6 +12,7 @@
 #include <bit>
 #include <cstdint>
 #include <iterator>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -117,6 +119,7 @@ class member_election {
 
   void hear(const election_notice& heard) {
     const int from = heard.head.from;
+    latest_generation_ = std::max(latest_generation_, heard.head.generation);
     switch (heard.head.what) {
       case kind::invitation:
         return hear_invitation(heard);
@@ -143,13 +146,12 @@ class member_election {
     if (has(members_.ranks, from) && heard.head.generation < members_.generation) return;
     wanted_ = true;
     expected_.insert(from);
-    if (heard.precedence() < (inviter_ ? *inviter_ : mine(kind::invitation)).precedence()) return;
-    inviter_ = heard;
-    owes_answer_ = true;
+    unanswered_.insert_or_assign(from, heard);
   }
 
   void forget(int rank) {
     expected_.erase(rank);
+    unanswered_.erase(rank);
     if (!inviter_ || inviter_->head.from != rank) return;
     inviter_.reset();
     restart_clock();
@@ -159,34 +161,39 @@ class member_election {
     members_ = std::move(list);
     elected_ = is_member();
     left_out_ = left_out_ || !elected_;
-    wanted_ = !elected_;
     expected_ = {members_.ranks.begin(), members_.ranks.end()};
     // An invitation that follows this list may have overtaken it.
-    if (inviter_ && inviter_->head.generation >= members_.generation) {
-      wanted_ = owes_answer_ = true;
-    } else {
-      inviter_.reset();
-    }
+    std::erase_if(unanswered_,
+                  [&](const auto& entry) { return entry.second.head.generation < members_.generation; });
+    for (const auto& [rank, invitation] : unanswered_) expected_.insert(rank);
+    wanted_ = !elected_ || !unanswered_.empty();
     accepted_.clear();
+    inviter_.reset();
     restart_clock();
   }
 
   void take_part() {
+    for (const auto& [rank, invitation] : std::exchange(unanswered_, {})) consider(invitation);
     if (!inviter_) {
       const auto place =
           static_cast<unsigned>(std::distance(expected_.begin(), expected_.lower_bound(self_)));
       if (clock_.elapsed() >= turn * static_cast<int>(std::bit_width(place))) invite();
     } else if (is_inviter()) {
       decide_when_ready();
-    } else if (std::exchange(owes_answer_, false)) {
-      election_notice answer = mine(kind::answer, inviter_->head.key);
-      answer.head.to = inviter_->head.from;
-      accepted_.insert(answer.head.key);
-      send(answer);
-      restart_clock();
     } else if (clock_.elapsed() > patience_ + roll_call::longest_wait) {
       forget(inviter_->head.from);
     }
+  }
+
+  void consider(const election_notice& invitation) {
+    const bool precedes = invitation.precedence() > mine(kind::invitation).precedence();
+    if (!precedes && (is_inviter() || invitation.head.from_member == 0)) return;
+    election_notice answer = mine(kind::answer, invitation.head.key);
+    answer.head.to = invitation.head.from;
+    accepted_.insert(answer.head.key);
+    send(answer);
+    inviter_ = invitation;
+    restart_clock();
   }
 
   void invite() {
@@ -207,7 +214,7 @@ class member_election {
     }
     election_notice list = mine(kind::list, inviter_->head.key);
     list.ranks.assign(answered_.begin(), answered_.end());
-    ++list.head.generation;
+    list.head.generation = ++latest_generation_;
     send(list);
     adopt({list.ranks, list.head.generation, list.head.key});
   }
@@ -230,12 +237,13 @@ class member_election {
   int self_;
   time_span patience_;
   member_list members_;
-  std::set<int> expected_;                  // the ranks that an inviter waits for
-  std::optional<election_notice> inviter_;  // the invitation that precedes all others, perhaps this rank's
-  std::set<int> answered_;                  // this rank's invitation
-  std::set<std::uint64_t> accepted_;        // the keys of those that this rank has answered
+  std::int64_t latest_generation_ = 0;         // that any rank has spoken of
+  std::set<int> expected_;                     // the ranks that an inviter waits for
+  std::map<int, election_notice> unanswered_;  // invitations, by rank
+  std::optional<election_notice> inviter_;     // the latest that this rank has sent or answered
+  std::set<int> answered_;                     // this rank's invitation
+  std::set<std::uint64_t> accepted_;           // the keys of those that this rank has answered
   wait_clock clock_{patience_};
-  bool owes_answer_ = false;
   bool elected_ = false;
   bool wanted_ = false;
   bool left_out_ = false;

@@ -81,8 +81,11 @@ class recovery_loop final : public recovery_state {
     checked_transport peers(std::move(world), timeout_);
     peers.order().outlives_ranks = true;
     peers_ = &peers;
+    bool all_came = false;
     try {
-      if (!resume(peers)) {
+      const bool all_finished = resume(peers);
+      all_came = true;
+      if (!all_finished) {
         finished_ = false;
         serve();
         finished_ = true;
@@ -93,7 +96,8 @@ class recovery_loop final : public recovery_state {
       message_barrier(peers).pass();
     } catch (const std::exception& failure) {
       peers.abort_call(cause_of(failure));
-      note_silent_ranks(peers.order());
+      // A rank that never came may only have missed the list.
+      if (all_came) note_silent_ranks(peers.order());
       throw;
     } catch (...) {
       peers.abort_call("an exception of unknown type.");
