@@ -1,4 +1,4 @@
-// Quantised rows cross as bytes, and a format as its name. _formats.py gives them their dtypes.
+// Quantised rows cross as bytes, and a format as its name. ops/formats.py gives them their dtypes.
 #pragma once
 
 #include <cstddef>
@@ -7,7 +7,7 @@
 
 #include <hmoe/core/coded_rows.hpp>
 
-#include "tensors.hpp"
+#include "named_tensors.hpp"
 
 namespace hmoe_torch {
 
@@ -25,11 +25,9 @@ inline hmoe::scale_layout read_layout(const std::string& name) {
   return hmoe::scale_layout::tiled;
 }
 
-inline hmoe::coded_rows read_coded(const std::string& format, const tensor& codes, const tensor& scales,
-                                   const tensor& row_scales) {
-  return {hmoe::as_bytes(matrix<std::uint8_t>("codes", codes)),
-          hmoe::as_bytes(matrix<std::uint8_t>("scales", scales)), matrix<float>("row_scales", row_scales),
-          read_format(format)};
+inline hmoe::coded_rows read_coded(hmoe::row_format format, const named_tensors& given) {
+  return {hmoe::as_bytes(given.matrix<std::uint8_t>("codes")),
+          hmoe::as_bytes(given.matrix<std::uint8_t>("scales")), given.matrix<float>("row_scales"), format};
 }
 
 /// A tuple of the three parts' bytes, with `None` for one that the rows do not have.
@@ -40,15 +38,6 @@ inline nb::object lend(const hmoe::coded_rows& rows, nb::dlpack::device device, 
     return view.columns == 0 ? nb::none() : lend(view, device, owner);
   };
   return nb::make_tuple(part(rows.codes), part(rows.scales), part(hmoe::as_bytes(rows.row_scales)));
-}
-
-/// What `lend` takes of an inbox.
-template <class Inbox>
-auto contents_of(const Inbox& inbox) {
-  if constexpr (requires { inbox.coded(); })
-    return inbox.coded();
-  else
-    return inbox.rows();
 }
 
 }  // namespace hmoe_torch

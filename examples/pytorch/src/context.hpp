@@ -11,7 +11,7 @@
 
 namespace hmoe_torch {
 
-/// `Device` is `host_device` or `cuda_device`. `place` is a `Place` of _place.py.
+/// `Device` is `host_device` or `cuda_device`. `place` is a `Place` of ops/place.py.
 template <class Device>
 class context {
  public:

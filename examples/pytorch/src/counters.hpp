@@ -1,4 +1,4 @@
-// A dispatcher's counters, under the names of `Counters` in _counters.py.
+// A dispatcher's counters, under the names of `Counters` in ops/counters.py.
 #pragma once
 
 #include "options.hpp"

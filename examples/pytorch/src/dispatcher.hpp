@@ -1,70 +1,46 @@
 // Plans, dispatch and combine, with the element type chosen at run time.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
-#include <memory>
-#include <span>
 #include <string>
-#include <utility>
 #include <variant>
 #include <vector>
 
-#include "coded_rows.hpp"
+#include "arrival.hpp"
 #include "context.hpp"
 #include "counters.hpp"
+#include "named_tensors.hpp"
 #include "options.hpp"
 #include "placement.hpp"
 
 namespace hmoe_torch {
 
-/// Something of hmoe's, and the memory resource that must outlive it.
-template <class T>
-struct with_memory {
-  std::shared_ptr<torch_memory> memory;
-  T value;
-};
-
-inline std::vector<std::int32_t> listed(std::span<const std::int32_t> values) {
-  return {values.begin(), values.end()};
-}
-
 /// Calls `visitor` with a routing of the ids' own type.
 template <class Visitor>
-auto with_routing(const tensor& ids, const tensor& weights, const tensor& live_tokens,
-                  const Visitor& visitor) {
+auto with_routing(const named_tensors& given, const Visitor& visitor) {
   const auto from = [&]<class Id>(Id) {
-    return visitor(hmoe::basic_routing<Id>{matrix<Id>("ids", ids), matrix<float>("weights", weights),
-                                           vector<std::int32_t>("live_tokens", live_tokens).data});
+    return visitor(hmoe::basic_routing<Id>{given.matrix<Id>("ids"), given.matrix<float>("weights"),
+                                           given.vector<std::int32_t>("live_tokens").data});
   };
-  return ids.dtype() == dtype_of<std::int64_t>() ? from(std::int64_t{}) : from(std::int32_t{});
+  return given["ids"].dtype() == dtype_of<std::int64_t>() ? from(std::int64_t{}) : from(std::int32_t{});
 }
 
-template <class Device>
-struct plan : with_memory<hmoe::plan> {
-  nb::dlpack::device device;
-
-  std::int64_t tokens() const { return value.tokens(); }
-  std::int64_t inbox_rows() const { return value.inbox_rows(); }
-  std::vector<std::int32_t> host_offsets() const { return listed(value.host_offsets()); }
-  std::vector<std::int32_t> host_counts() const { return listed(value.host_counts()); }
-  nb::object offsets() const { return as_row(value.offsets()); }
-  nb::object counts() const { return as_row(value.counts()); }
-
- private:
-  nb::object as_row(hmoe::vector_view<const std::int32_t> table) const {
-    return lend(hmoe::matrix_view{table.data, 1, table.size}, device, keep(*this));
-  }
-};
-
-template <class Device>
-struct coded_calls;
+/// Calls `visitor` with "tokens", quantised if there is a format, or else with "codes" and their scales.
+template <class T, class Visitor>
+auto with_sent(const named_tensors& given, hmoe::row_format format, float largest, const Visitor& visitor) {
+  if (!given["tokens"].is_valid()) return visitor(read_coded(format, given));
+  const hmoe::matrix_view<const T> tokens = given.matrix<T>("tokens");
+  if (format == hmoe::row_format::none) return visitor(tokens);
+  return visitor(hmoe::quantize(tokens, format, largest));
+}
 
 template <class Device>
 class dispatcher {
-  friend coded_calls<Device>;
   template <class T>
   using typed = hmoe::dispatcher<T, typename Device::executor_type>;
   using any_dispatcher = std::variant<typed<float>, typed<hmoe::bfloat16>, typed<hmoe::float16>>;
+  using path = hmoe::dispatch_path;
 
  public:
   /// Tokens will have the dtype of `sample`.
@@ -75,176 +51,173 @@ class dispatcher {
           });
         })) {}
 
-  std::vector<std::int32_t> local_experts() {
-    return run([]<class T>(typed<T>& moe) { return listed(moe.local_experts()); });
-  }
-
   std::vector<int> nodes() {
-    const hmoe::topology all = run([]<class T>(typed<T>& moe) { return moe.topology(); });
+    const hmoe::topology all = run([](auto& moe) { return moe.topology(); });
     std::vector<int> labels(all.ranks());
     for (int rank = 0; rank < all.ranks(); ++rank) labels[rank] = all.node_of(rank);
     return labels;
   }
 
   nb::dict counters() {
-    return as_dict(run([]<class T>(typed<T>& moe) { return moe.counters(); }));
-  }
-
-  void set_placement(nb::handle table) {
-    run([where = read_placement(table)]<class T>(typed<T>& moe) { moe.set_placement(where); });
-  }
-
-  void move_experts(nb::handle from, nb::handle to, const tensor& rows, const tensor& moved) {
-    run([&, before = read_placement(from), after = read_placement(to)]<class T>(typed<T>& moe) {
-      moe.move_experts(before, matrix<std::uint8_t>("rows", rows), after,
-                       matrix<std::uint8_t>("the result", moved));
-    });
-  }
-
-  void sum_replicas(nb::handle from, nb::handle to, const tensor& rows, const tensor& summed) {
-    const hmoe::placement before = read_placement(from), after = read_placement(to);
-    with_element("rows", rows, [&]<class U>(U) {
-      run([&]<class T>(typed<T>& moe) {
-        moe.sum_replicas(before, matrix<U>("rows", rows), after, matrix<U>("the result", summed));
-      });
-    });
+    return as_dict(run([](auto& moe) { return moe.counters(); }));
   }
 
   std::string why_no_windows() {
-    return run([]<class T>(typed<T>& moe) { return moe.why_no_windows(); });
+    return run([](auto& moe) { return moe.why_no_windows(); });
   }
 
   void synchronize() {
-    run([]<class T>(typed<T>& moe) { moe.synchronize(); });
+    run([](auto& moe) { moe.synchronize(); });
   }
 
   /// Throws what `status()` holds, without waiting for the stream.
   void check() {
-    run([]<class T>(typed<T>& moe) {
+    run([](auto& moe) {
       if (const auto problem = moe.status()) throw hmoe::error(*problem);
     });
   }
 
-  void refuse_plan(const std::string& cause) {
-    run([&]<class T>(typed<T>& moe) { moe.refuse_plan(cause); });
+  void set_placement(nb::handle table) {
+    run([where = read_placement(table)](auto& moe) { moe.set_placement(where); });
   }
 
-  plan<Device> make_plan(const tensor& ids, const tensor& weights, const tensor& live_tokens,
-                         std::uint32_t tag) {
-    return bound(run([&]<class T>(typed<T>& moe) {
-      return with_routing(ids, weights, live_tokens,
-                          [&](const auto& chosen) { return moe.plan(chosen, tag); });
+  void move_experts(const tensor_map& tensors, nb::handle from, nb::handle to) {
+    const named_tensors given(tensors);
+    run([&, before = read_placement(from), after = read_placement(to)](auto& moe) {
+      moe.move_experts(before, given.matrix<std::uint8_t>("rows"), after,
+                       given.matrix<std::uint8_t>("moved"));
+    });
+  }
+
+  void sum_replicas(const tensor_map& tensors, nb::handle from, nb::handle to) {
+    const named_tensors given(tensors);
+    const hmoe::placement before = read_placement(from), after = read_placement(to);
+    with_element("rows", given["rows"], [&]<class U>(U) {
+      run([&](auto& moe) {
+        moe.sum_replicas(before, given.matrix<U>("rows"), after, given.matrix<U>("moved"));
+      });
+    });
+  }
+
+  plan<Device> make_plan(const tensor_map& tensors, std::uint32_t tag) {
+    return bound(run([&](auto& moe) {
+      return with_routing(named_tensors(tensors), [&](const auto& chosen) { return moe.plan(chosen, tag); });
     }));
   }
 
-  void refuse_dispatch(const std::string& cause) {
-    run([&]<class T>(typed<T>& moe) { moe.refuse_dispatch(cause); });
-  }
-
-  void refuse_dispatch_tokens(const std::string& cause) {
-    run([&]<class T>(typed<T>& moe) { moe.refuse_dispatch(cause, hmoe::dispatch_path::tokens); });
-  }
-
-  /// Returns the plan and a list: the rows of an inbox, and with `weighting::expert` their weights.
-  nb::tuple dispatch_direct(const tensor& ids, const tensor& weights, const tensor& live_tokens,
-                            const tensor& tokens, std::uint32_t tag) {
-    return decode(ids, weights, live_tokens, tokens,
-                  [&](auto& moe, const auto& chosen, auto rows) { return moe.dispatch(chosen, rows, tag); });
-  }
-
-  /// As `dispatch_direct`.
-  nb::tuple dispatch_shared(const tensor& ids, const tensor& weights, const tensor& live_tokens,
-                            const tensor& tokens, std::uint32_t tag) {
-    return decode(ids, weights, live_tokens, tokens, [&](auto& moe, const auto& chosen, auto rows) {
-      return moe.dispatch_shared(chosen, rows, tag);
+  /// Fails the call of the other ranks. Their rows have this format, or else these widths, or are tokens.
+  void refuse(const std::string& which, const std::string& cause, const std::string& format,
+              const std::vector<std::int64_t>& widths) {
+    const path taken = read_path(which);
+    const hmoe::coded_rows like{{nullptr, 0, widths.at(0)},
+                                {nullptr, 0, widths.at(1)},
+                                {nullptr, 0, widths.at(2)},
+                                read_format(format)};
+    run([&](auto& moe) {
+      if (like.format == hmoe::row_format::none && like.codes.columns == 0)
+        return moe.refuse_dispatch(cause, taken);
+      moe.refuse_dispatch(cause, like, taken);
     });
   }
 
-  /// Returns the plan and a list: the rows of an inbox, and their slots and weights.
-  nb::tuple dispatch_tokens(const tensor& ids, const tensor& weights, const tensor& live_tokens,
-                            const tensor& tokens, std::uint32_t tag) {
-    return decode(ids, weights, live_tokens, tokens, [&](auto& moe, const auto& chosen, auto rows) {
-      return moe.dispatch_tokens(chosen, rows, tag);
+  /// Returns what `wait` does. `made` is for the planned path, and the other paths take a routing.
+  nb::object dispatch(const tensor_map& tensors, const std::string& which, const plan<Device>* made,
+                      const std::string& format, float largest, std::uint32_t tag) {
+    return lend_arrival(send(tensors, format, largest, [&, taken = read_path(which)](auto& moe, auto& sent) {
+      if (made != nullptr) return arrival(moe.dispatch(made->value, sent));
+      return with_routing(named_tensors(tensors), [&](const auto& chosen) {
+        if (taken == path::tokens) return arrival(moe.dispatch_tokens(chosen, sent, tag));
+        if (taken == path::shared) return arrival(moe.dispatch_shared(chosen, sent, tag));
+        return arrival(moe.dispatch(chosen, sent, tag));
+      });
+    }));
+  }
+
+  pending<Device> begin_dispatch(const tensor_map& tensors, const std::string& which,
+                                 const plan<Device>* made, const std::string& format, float largest,
+                                 std::uint32_t tag) {
+    return bound(send(tensors, format, largest, [&, taken = read_path(which)](auto& moe, auto& sent) {
+      if (made != nullptr) return ending_of(moe.begin_dispatch(made->value, sent));
+      return with_routing(named_tensors(tensors), [&](const auto& chosen) {
+        if (taken == path::tokens) return ending_of(moe.begin_dispatch_tokens(chosen, sent, tag));
+        if (taken == path::shared) return ending_of(moe.begin_dispatch_shared(chosen, sent, tag));
+        return ending_of(moe.begin_dispatch(chosen, sent, tag));
+      });
+    }));
+  }
+
+  /// Takes "rows", or the "sums" of `combine_tokens`.
+  void combine(const tensor_map& tensors, const plan<Device>& made, const std::string& between_nodes) {
+    bring_back(tensors, between_nodes, [&](auto& moe, bool by_token, const auto&... arguments) {
+      if (by_token) return moe.combine_tokens(made.value, arguments...);
+      return moe.combine(made.value, arguments...);
     });
   }
 
-  void combine_tokens(const plan<Device>& made, const tensor& sums, const tensor& addend,
-                      const tensor& output, const std::string& between_nodes) {
-    with_element("sums", sums, [&]<class U>(U) {
-      run([&]<class T>(typed<T>& moe) {
-        moe.combine_tokens(made.value, matrix<U>("sums", sums), matrix<U>("output", output),
-                           matrix<U>("addend", addend), read_format(between_nodes));
+  pending<Device> begin_combine(const tensor_map& tensors, const plan<Device>& made,
+                                const std::string& between_nodes) {
+    return bound(bring_back(tensors, between_nodes, [&](auto& moe, bool by_token, const auto&... arguments) {
+      if (by_token) return ending_of(moe.begin_combine_tokens(made.value, arguments...));
+      return ending_of(moe.begin_combine(made.value, arguments...));
+    }));
+  }
+
+  /// After a dispatch, returns the plan, the rows or a tuple of their parts, their weights, and their slots
+  /// or None. The inbox is free again once those three are gone. After a combine, returns None.
+  nb::object wait(const pending<Device>& begun) { return lend_arrival(context_.run(begun.value)); }
+
+  /// With the "rows" that combine was given, it also writes "weights_gradient".
+  void combine_backward(const tensor_map& tensors, const plan<Device>& made) {
+    const named_tensors given(tensors);
+    with_element("gradient", given["gradient"], [&]<class U>(U) {
+      const hmoe::matrix_view<U> gradient = given.matrix<U>("gradient"),
+                                 of_rows = given.matrix<U>("rows_gradient");
+      run([&](auto& moe) {
+        if (given["rows"].is_valid()) {
+          moe.combine_backward(made.value, gradient, given.matrix<U>("rows"),
+                               given.matrix<float>("weights_gradient"), of_rows);
+        } else {
+          moe.combine_backward(made.value, gradient, of_rows);
+        }
       });
     });
   }
 
-  /// For rows to which the experts applied the weights.
-  void unweighted_combine_backward(const plan<Device>& made, const tensor& output_gradient,
-                                   const tensor& rows_gradient) {
-    with_element("the output's gradient", output_gradient, [&]<class U>(U) {
-      run([&]<class T>(typed<T>& moe) {
-        moe.combine_backward(made.value, matrix<U>("the output's gradient", output_gradient),
-                             matrix<U>("the rows' gradient", rows_gradient));
-      });
-    });
-  }
-
-  /// From the gradient of the weights that arrived: a vector for rows, or a matrix for `dispatch_tokens`.
-  void weights_backward(const plan<Device>& made, const tensor& arrived, const tensor& weights_gradient) {
+  void dispatch_backward(const tensor_map& tensors, const plan<Device>& made) {
+    const named_tensors given(tensors);
     run([&]<class T>(typed<T>& moe) {
-      const char* const name = "the arrived weights' gradient";
-      const auto gradient = matrix<float>("the weights' gradient", weights_gradient);
-      if (arrived.ndim() == 1)
-        moe.weights_backward(made.value, vector<float>(name, arrived), gradient);
-      else
-        moe.weights_backward(made.value, matrix<float>(name, arrived), gradient);
+      moe.dispatch_backward(made.value, given.matrix<T>("gradient"), given.matrix<T>("tokens_gradient"));
     });
   }
 
-  /// Returns the list that `dispatch_direct` does. The inbox is free again once the tensors are gone.
-  nb::list dispatch(const plan<Device>& made, const tensor& tokens) {
-    return std::visit(
-        [&]<class T>(typed<T>& moe) {
-          return lend_inbox(
-              context_.run([&] { return moe.dispatch(made.value, matrix<T>("tokens", tokens)); }));
-        },
-        moe_);
-  }
-
-  void dispatch_into(const plan<Device>& made, const tensor& tokens, const tensor& rows) {
+  /// "gradient" is that of the rows if "tokens" are given, and otherwise that of the weights that arrived.
+  void weights_backward(const tensor_map& tensors, const plan<Device>& made) {
+    const named_tensors given(tensors);
+    const hmoe::matrix_view<float> of_weights = given.matrix<float>("weights_gradient");
     run([&]<class T>(typed<T>& moe) {
-      const auto source = matrix<T>("tokens", tokens);  // first, so that a wrong dtype is blamed on it
-      moe.dispatch(made.value, source, matrix<T>("rows", rows));
+      if (given["tokens"].is_valid()) {
+        moe.weights_backward(made.value, given.matrix<T>("tokens"), given.matrix<T>("gradient"), of_weights);
+      } else if (given["gradient"].ndim() == 1) {
+        moe.weights_backward(made.value, given.vector<float>("gradient"), of_weights);
+      } else {
+        moe.weights_backward(made.value, given.matrix<float>("gradient"), of_weights);
+      }
     });
   }
 
-  void dispatch_backward(const plan<Device>& made, const tensor& rows_gradient,
-                         const tensor& tokens_gradient) {
-    run([&]<class T>(typed<T>& moe) {
-      moe.dispatch_backward(made.value, matrix<T>("the rows' gradient", rows_gradient),
-                            matrix<T>("the tokens' gradient", tokens_gradient));
+  void decode(const tensor_map& tensors, const std::string& format) {
+    const named_tensors given(tensors);
+    with_element("dtype", given["output"], [&]<class U>(U) {
+      run([&](auto& moe) { moe.decode(read_coded(read_format(format), given), given.matrix<U>("output")); });
     });
   }
 
-  void combine(const plan<Device>& made, const tensor& rows, const tensor& addend, const tensor& output,
-               const std::string& between_nodes) {
-    with_element("rows", rows, [&]<class U>(U) {
-      run([&]<class T>(typed<T>& moe) {
-        moe.combine(made.value, matrix<U>("rows", rows), matrix<U>("output", output),
-                    matrix<U>("addend", addend), read_format(between_nodes));
-      });
-    });
-  }
-
-  void combine_backward(const plan<Device>& made, const tensor& output_gradient, const tensor& rows,
-                        const tensor& weights_gradient, const tensor& rows_gradient) {
-    with_element("rows", rows, [&]<class U>(U) {
-      run([&]<class T>(typed<T>& moe) {
-        moe.combine_backward(made.value, matrix<U>("the output's gradient", output_gradient),
-                             matrix<U>("rows", rows),
-                             matrix<float>("the weights' gradient", weights_gradient),
-                             matrix<U>("the rows' gradient", rows_gradient));
-      });
+  void arrange_scales(const tensor_map& tensors, const std::string& format, const std::string& layout) {
+    const named_tensors given(tensors);
+    const hmoe::vector_view<std::uint8_t> bytes = given.vector<std::uint8_t>("output");
+    run([&](auto& moe) {
+      moe.arrange_scales(read_coded(read_format(format), given), read_layout(layout),
+                         {reinterpret_cast<std::byte*>(bytes.data), bytes.size});
     });
   }
 
@@ -254,52 +227,83 @@ class dispatcher {
     return context_.run([&] { return std::visit(work, moe_); });
   }
 
-  plan<Device> bound(const hmoe::plan& made) const { return {{context_.memory(), made}, context_.device()}; }
-
-  template <class T>
-  nb::list lend_inbox(const hmoe::inbox<T>& inbox) const {
-    const nb::capsule owner = keep(with_memory<hmoe::inbox<T>>{context_.memory(), inbox});
-    nb::list lent;
-    lent.append(lend(contents_of(inbox), context_.device(), owner));
-    if (experts_weigh_) {
-      const hmoe::vector_view<const float> weights = inbox.weights();
-      lent.append(lend(hmoe::matrix_view{weights.data, weights.size, 1}, context_.device(), owner));
-    }
-    return lent;
-  }
-
-  /// The slots and weights lie in the plan, so they do not hold the inbox.
-  template <class T>
-  nb::list lend_inbox(const hmoe::token_inbox<T>& inbox) const {
-    const nb::capsule made = keep(bound(inbox.plan()));
-    nb::list lent;
-    lent.append(lend(contents_of(inbox), context_.device(),
-                     keep(with_memory<hmoe::token_inbox<T>>{context_.memory(), inbox})));
-    lent.append(lend(inbox.slots(), context_.device(), made));
-    lent.append(lend(inbox.weights(), context_.device(), made));
-    return lent;
-  }
-
-  /// `call(moe, routing, tokens)` is a dispatch that makes its own plan.
+  /// Returns `call(moe, what_is_sent)`.
   template <class Call>
-  nb::tuple decode(const tensor& ids, const tensor& weights, const tensor& live_tokens, const tensor& tokens,
-                   const Call& call) {
-    return std::visit(
-        [&]<class T>(typed<T>& moe) {
-          const hmoe::matrix_view<const T> rows = matrix<T>("tokens", tokens);
-          const auto inbox = context_.run([&] {
-            return with_routing(ids, weights, live_tokens,
-                                [&](const auto& chosen) { return call(moe, chosen, rows); });
-          });
-          return nb::make_tuple(bound(inbox.plan()), lend_inbox(inbox));
-        },
-        moe_);
+  auto send(const tensor_map& tensors, const std::string& format, float largest, const Call& call) {
+    return run([&]<class T>(typed<T>& moe) {
+      return with_sent<T>(named_tensors(tensors), read_format(format), largest,
+                          [&](const auto& sent) { return call(moe, sent); });
+    });
+  }
+
+  /// Returns `call(moe, by_token, rows, output, addend, format)`.
+  template <class Call>
+  auto bring_back(const tensor_map& tensors, const std::string& between_nodes, const Call& call) {
+    const named_tensors given(tensors);
+    const bool by_token = given["sums"].is_valid();
+    const char* const name = by_token ? "sums" : "rows";
+    return with_element(name, given[name], [&]<class U>(U) {
+      return run([&](auto& moe) {
+        return call(moe, by_token, given.matrix<U>(name), given.matrix<U>("output"),
+                    given.matrix<U>("addend"), read_format(between_nodes));
+      });
+    });
+  }
+
+  plan<Device> bound(const hmoe::plan& made) const { return {{context_.memory(), made}, context_.device()}; }
+  pending<Device> bound(const ending& end) const { return {{context_.memory(), end}}; }
+
+  nb::object lend_arrival(const arrival& got) const {
+    if (!got.inbox) return nb::none();
+    const nb::dlpack::device device = context_.device();
+    const nb::capsule owner = keep<owned<std::shared_ptr<void>>>(context_.memory(), got.inbox);
+    return nb::make_tuple(bound(got.made), got.rows(device, owner), got.weights(device, owner),
+                          got.slots ? got.slots(device, owner) : nb::none());
   }
 
   context<Device> context_;
   any_dispatcher moe_;
-  bool experts_weigh_ =
-      std::visit([](const auto& moe) { return moe.options().weighting == hmoe::weighting::expert; }, moe_);
 };
+
+template <class Device>
+void define_dispatcher(nb::module_& scope) {
+  constexpr auto given = nb::arg();
+  const auto optional = nb::arg().none();
+  constexpr nb::keep_alive<0, 1> outlives_result;  // a split call needs its dispatcher's transport
+
+  nb::class_<plan<Device>>(scope, "Plan")
+      .def("tokens", &plan<Device>::tokens)
+      .def("inbox_rows", &plan<Device>::inbox_rows)
+      .def("host_offsets", &plan<Device>::host_offsets)
+      .def("host_counts", &plan<Device>::host_counts)
+      .def("offsets", &plan<Device>::offsets)
+      .def("counts", &plan<Device>::counts);
+  const nb::class_<pending<Device>> opaque(scope, "Pending");
+
+  using self = dispatcher<Device>;
+  nb::class_<self>(scope, "Dispatcher")
+      .def(nb::init<nb::handle, nb::handle, nb::handle, const tensor&>())
+      .def("nodes", &self::nodes)
+      .def("counters", &self::counters)
+      .def("why_no_windows", &self::why_no_windows)
+      .def("synchronize", &self::synchronize)
+      .def("check", &self::check)
+      .def("set_placement", &self::set_placement)
+      .def("move_experts", &self::move_experts)
+      .def("sum_replicas", &self::sum_replicas)
+      .def("plan", &self::make_plan)
+      .def("refuse", &self::refuse)
+      .def("dispatch", &self::dispatch, given, given, optional, given, given, given)
+      .def("begin_dispatch", &self::begin_dispatch, given, given, optional, given, given, given,
+           outlives_result)
+      .def("combine", &self::combine)
+      .def("begin_combine", &self::begin_combine, outlives_result)
+      .def("wait", &self::wait)
+      .def("combine_backward", &self::combine_backward)
+      .def("dispatch_backward", &self::dispatch_backward)
+      .def("weights_backward", &self::weights_backward)
+      .def("decode", &self::decode)
+      .def("arrange_scales", &self::arrange_scales);
+}
 
 }  // namespace hmoe_torch

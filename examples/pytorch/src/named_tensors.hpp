@@ -1,4 +1,4 @@
-// The tensors of a routing call, which has too many optional ones to pass by position.
+// The tensors of a call, by name, since many are optional.
 #pragma once
 
 #include <nanobind/stl/map.h>

@@ -40,29 +40,12 @@ Enum field(nb::handle options, const char* name,
                               known + ".");
 }
 
-inline hmoe::score_function read_score(nb::handle options) {
-  using score = hmoe::score_function;
-  return field<score>(options, "score",
-                      {{"softmax", score::softmax},
-                       {"sigmoid", score::sigmoid},
-                       {"softmax_of_top_k", score::softmax_of_top_k},
-                       {"sqrt_softplus", score::sqrt_softplus}});
-}
-
-inline hmoe::gates::top_k read_gate(nb::handle gate, const tensor& bias) {
-  return {
-      .score = read_score(gate),
-      .renormalize = field<bool>(gate, "renormalize"),
-      .scale = static_cast<float>(field<double>(gate, "scale")),
-      .groups = field<std::int32_t>(gate, "groups"),
-      .top_groups = field<std::int32_t>(gate, "top_groups"),
-      .group_score = field<hmoe::group_score>(
-          gate, "group_score", {{"max", hmoe::group_score::max}, {"sum_top2", hmoe::group_score::sum_top2}}),
-      .bias = vector<float>("bias", bias),
-      .bias_on = field<hmoe::bias_target>(
-          gate, "bias_on", {{"scores", hmoe::bias_target::scores}, {"logits", hmoe::bias_target::logits}}),
-      .identity_experts = field<std::int32_t>(gate, "identity_experts"),
-      .skip_experts = field<std::int32_t>(gate, "skip_experts")};
+inline hmoe::dispatch_path read_path(const std::string& name) {
+  if (name == "direct") return hmoe::dispatch_path::direct;
+  if (name == "tokens") return hmoe::dispatch_path::tokens;
+  if (name == "shared") return hmoe::dispatch_path::shared;
+  require(name == "planned", "the path", "is unknown");
+  return hmoe::dispatch_path::planned;
 }
 
 inline hmoe::exchange_options read_exchange(nb::handle options) {
@@ -79,23 +62,24 @@ inline hmoe::exchange_options read_exchange(nb::handle options) {
 }
 
 inline hmoe::dispatcher_options read_dispatcher(nb::handle options) {
-  using hmoe::sizing, hmoe::summation;
-  return {
-      .experts = field<std::int64_t>(options, "experts"),
-      .top_k = field<std::int64_t>(options, "top_k"),
-      .hidden = field<std::int64_t>(options, "hidden"),
-      .max_tokens = field<std::int64_t>(options, "max_tokens"),
-      .summation = field<summation>(options, "summation",
-                                    {{"by_node", summation::by_node}, {"by_choice", summation::by_choice}}),
-      .sizing = field<sizing>(options, "sizing", {{"exact", sizing::exact}, {"fixed", sizing::fixed}}),
-      .weighting = field<bool>(options, "experts_weigh") ? hmoe::weighting::expert : hmoe::weighting::output,
-      .row_alignment = field<std::int64_t>(options, "row_alignment"),
-      .rows_per_expert = field<std::int64_t>(options, "rows_per_expert"),
-      .max_inbox_rows = field<std::int64_t>(options, "max_inbox_rows"),
-      .max_row_bytes = field<std::int64_t>(options, "max_row_bytes"),
-      .inboxes = field<int>(options, "inboxes"),
-      .spare_slots = field<int>(options, "spare_slots"),
-      .exchange = read_exchange(options.attr("exchange"))};
+  using hmoe::sizing, hmoe::summation, hmoe::weighting;
+  return {.experts = field<std::int64_t>(options, "experts"),
+          .top_k = field<std::int64_t>(options, "top_k"),
+          .hidden = field<std::int64_t>(options, "hidden"),
+          .max_tokens = field<std::int64_t>(options, "max_tokens"),
+          .summation = field<summation>(
+              options, "summation", {{"by_node", summation::by_node}, {"by_choice", summation::by_choice}}),
+          .sizing = field<sizing>(options, "sizing", {{"exact", sizing::exact}, {"fixed", sizing::fixed}}),
+          .weighting = field<weighting>(
+              options, "weighting",
+              {{"output", weighting::output}, {"input", weighting::input}, {"expert", weighting::expert}}),
+          .row_alignment = field<std::int64_t>(options, "row_alignment"),
+          .rows_per_expert = field<std::int64_t>(options, "rows_per_expert"),
+          .max_inbox_rows = field<std::int64_t>(options, "max_inbox_rows"),
+          .max_row_bytes = field<std::int64_t>(options, "max_row_bytes"),
+          .inboxes = field<int>(options, "inboxes"),
+          .spare_slots = field<int>(options, "spare_slots"),
+          .exchange = read_exchange(options.attr("exchange"))};
 }
 
 }  // namespace hmoe_torch

@@ -1,4 +1,4 @@
-// Placements cross to Python as lists, which _placement.py wraps.
+// Placements cross to Python as lists, which ops/placement.py wraps.
 #pragma once
 
 #include <nanobind/nanobind.h>

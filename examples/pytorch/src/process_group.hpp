@@ -1,4 +1,4 @@
-// A PyTorch process group as an hmoe transport. _peers.py makes the calls to torch.distributed.
+// A PyTorch process group as an hmoe transport. ops/peers.py makes the calls to torch.distributed.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -71,7 +71,9 @@ struct hmoe::transport_traits<hmoe_torch::gloo_group> {
 
   static int rank(const group& g) { return g.rank; }
   static int size(const group& g) { return g.size; }
-  static transport_features features(const group& /*g*/) { return {.matches_tags = true}; }
+  static transport_features features(const group& /*g*/) {
+    return {.matches_tags = true, .any_thread = true};
+  }
 
   static void start(group& g, const batch& b) {
     using namespace hmoe_torch;
@@ -90,7 +92,7 @@ struct hmoe::transport_traits<hmoe_torch::gloo_group> {
 template <>
 struct hmoe::transport_traits<hmoe_torch::nccl_group> : transport_traits<hmoe_torch::gloo_group> {
   // NCCL has no tags.
-  static transport_features features(const group& /*g*/) { return {}; }
+  static transport_features features(const group& /*g*/) { return {.any_thread = true}; }
 
   static void enqueue(group& g, const batch& b, void* stream) {
     using namespace hmoe_torch;

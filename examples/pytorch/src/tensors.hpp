@@ -8,7 +8,6 @@
 #include <stdexcept>
 #include <string>
 #include <type_traits>
-#include <utility>
 
 #include <hmoe/core/element.hpp>
 #include <hmoe/core/view.hpp>
@@ -77,10 +76,10 @@ hmoe::vector_view<T> vector(const char* name, const tensor& given) {
   return {static_cast<T*>(given.data()), static_cast<std::int64_t>(given.size())};
 }
 
-/// Moves `owned` into a Python object, for a tensor to keep alive. Needs the GIL, as `lend` does.
-template <class T>
-nb::capsule keep(T owned) {
-  return nb::capsule(new T(std::move(owned)), [](void* kept) noexcept { delete static_cast<T*>(kept); });
+/// Makes a `T` in a Python object, for a tensor to keep alive. Needs the GIL, as `lend` does.
+template <class T, class... Arguments>
+nb::capsule keep(const Arguments&... arguments) {
+  return nb::capsule(new T(arguments...), [](void* kept) noexcept { delete static_cast<T*>(kept); });
 }
 
 template <class T>
@@ -89,6 +88,14 @@ nb::object lend(hmoe::matrix_view<T> view, nb::dlpack::device device, nb::handle
   const tensor lent(const_cast<plain*>(view.data),
                     {static_cast<std::size_t>(view.rows), static_cast<std::size_t>(view.columns)}, owner,
                     {view.stride, 1}, dtype_of<plain>(), device.device_type, device.device_id);
+  return nb::cast(lent, nb::rv_policy::reference);
+}
+
+template <class T>
+nb::object lend(hmoe::vector_view<T> view, nb::dlpack::device device, nb::handle owner) {
+  using plain = std::remove_const_t<T>;
+  const tensor lent(const_cast<plain*>(view.data), {static_cast<std::size_t>(view.size)}, owner, {1},
+                    dtype_of<plain>(), device.device_type, device.device_id);
   return nb::cast(lent, nb::rv_policy::reference);
 }
 

@@ -5,11 +5,13 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
+from hmoe_torch import SplitTensor, whole_state_dict
+
 TOLERANCE = 1e-4  # of the largest magnitude; float32 sums in another order differ by far less
 
 
 def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    return tensor.full_tensor() if isinstance(tensor, (DTensor, SplitTensor)) else tensor
 
 
 def assert_near(got, wanted, name="", tolerance=TOLERANCE, floor=1e-3):
@@ -22,6 +24,12 @@ def assert_same_state(got, wanted):
     assert got.keys() == wanted.keys()
     for name, tensor in wanted.items():
         assert torch.equal(got[name], tensor), name
+
+
+def check_same_weights(whole, split):
+    trained = whole_state_dict(split)
+    for name, wanted in whole.state_dict().items():
+        assert_near(trained[name], wanted, name)
 
 
 def gradients_of(model):

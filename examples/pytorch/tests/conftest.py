@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from hmoe_torch._dispatcher import Dispatcher, live_dispatchers
+from hmoe_torch.ops.engine import Engine, live_engines
 
 RANKS = 4
 JOB_SECONDS = 1800  # several times what all model types need on two busy cores
@@ -58,14 +58,14 @@ def shared_folder(request):
 
 @pytest.fixture
 def calls_made(monkeypatch):
-    """Gains "plan", "direct", "tokens" or "shared" whenever a dispatcher starts such a call."""
-    calls, start = [], Dispatcher._start
+    """Gains "planned", "direct", "tokens" or "shared" whenever a dispatcher starts such a call."""
+    calls, start = [], Engine.start
 
-    def recorded(dispatcher, call, *arguments, **options):
-        calls.append(call)
-        return start(dispatcher, call, *arguments, **options)
+    def recorded(engine, channel, attempt, *arguments):
+        calls.append(attempt.path)
+        return start(engine, channel, attempt, *arguments)
 
-    monkeypatch.setattr(Dispatcher, "_start", recorded)
+    monkeypatch.setattr(Engine, "start", recorded)
     return calls
 
 
@@ -73,7 +73,8 @@ def calls_made(monkeypatch):
 def no_earlier_dispatchers():
     """One that an earlier test's traceback holds could seem to fit this test's experts."""
     gc.collect()
-    live_dispatchers.clear()
+    gc.freeze()  # so that the next collection need not walk what this test has imported
+    live_engines.clear()
 
 
 @functools.cache

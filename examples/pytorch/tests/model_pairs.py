@@ -12,13 +12,19 @@ import hmoe_torch as hmoe
 HIDDEN, INNER, TOP_K = 16, 8, 2
 
 
+class AllExperts(nn.Module):
+    def forward(self, tokens, weights):
+        gate, up = torch.einsum("...h,eih->...ei", tokens, self.gate_up).chunk(2, -1)
+        return torch.einsum("...ei,ehi,...e->...h", functional.silu(gate) * up, self.down, weights)
+
+
 class WholeLayer(nn.Module):
     """The definition: every expert on every token, weighted by the renormalised top k."""
 
     def __init__(self, experts):
         super().__init__()
         self.router = nn.Linear(HIDDEN, experts)
-        self.experts = nn.Module()
+        self.experts = AllExperts()
         self.experts.gate_up = nn.Parameter(torch.randn(experts, 2 * INNER, HIDDEN) / 4)
         self.experts.down = nn.Parameter(torch.randn(experts, HIDDEN, INNER) / 4)
 
@@ -26,8 +32,7 @@ class WholeLayer(nn.Module):
         logits = self.router(tokens)
         best = logits.topk(TOP_K)
         weights = torch.zeros_like(logits).scatter(-1, best.indices, best.values.softmax(-1))
-        gate, up = torch.einsum("...h,eih->...ei", tokens, self.experts.gate_up).chunk(2, -1)
-        return torch.einsum("...ei,ehi,...e->...h", functional.silu(gate) * up, self.experts.down, weights)
+        return self.experts(tokens, weights)
 
 
 class Net(nn.Module):
@@ -63,6 +68,15 @@ class OwnExperts(nn.Module):
         return torch.cat(outputs)
 
 
+class ListOfExperts(nn.ModuleList):
+    """A module for each expert, as FastMoE and DeepSpeed have."""
+
+    def forward(self, rows, plan):
+        return torch.cat(
+            [expert(part) for expert, part in zip(self, rows.split(plan.host_counts), strict=True)]
+        )
+
+
 class OwnLayer(nn.Module):
     """`SwiGLUExperts` between the functions, with no `MoE`."""
 
@@ -77,17 +91,44 @@ class OwnLayer(nn.Module):
 
 
 def built(layer_class, experts_class, experts=8):
-    def make(seed=0, **options):
+    def make(seed=0, layer_options=None, **options):
         torch.manual_seed(seed)
         whole = Net(experts)
         split = copy.deepcopy(whole)
         dispatcher = hmoe.Dispatcher(experts=experts, top_k=TOP_K, hidden=HIDDEN, max_tokens=32, **options)
         for i, layer in enumerate(split.layers):
             own = (tensor.detach()[dispatcher.local_experts] for tensor in layer.experts.parameters())
-            split.layers[i] = layer_class(dispatcher, hmoe.MIXTRAL, layer.router, experts_class(*own))
+            split.layers[i] = layer_class(
+                dispatcher, hmoe.MIXTRAL, layer.router, experts_class(*own), **layer_options or {}
+            )
         return whole, split
 
     return make
+
+
+class WholeListLayer(nn.Module):
+    def __init__(self, router, experts):
+        super().__init__()
+        self.router, self.experts = router, nn.ModuleList(experts)
+
+    def forward(self, tokens):
+        logits = self.router(tokens)
+        best = logits.topk(TOP_K)
+        weights = torch.zeros_like(logits).scatter(-1, best.indices, best.values.softmax(-1))
+        return sum(expert(tokens) * weights[..., [e]] for e, expert in enumerate(self.experts))
+
+
+def with_separate_modules(seed=0, experts=8, **layer_options):
+    """The two have other names for their parameters, so compare their logits."""
+    torch.manual_seed(seed)
+    whole = Net(experts)
+    for i, layer in enumerate(whole.layers):
+        whole.layers[i] = WholeListLayer(layer.router, [nn.Linear(HIDDEN, HIDDEN) for _ in range(experts)])
+    split, dispatcher = copy.deepcopy(whole), hmoe.Dispatcher(experts=experts, top_k=TOP_K, hidden=HIDDEN)
+    for i, layer in enumerate(split.layers):
+        own = ListOfExperts(layer.experts[e] for e in dispatcher.local_experts)
+        split.layers[i] = hmoe.MoE(dispatcher, hmoe.MIXTRAL, layer.router, own, **layer_options)
+    return whole, split
 
 
 def swapped(kind, **changes):

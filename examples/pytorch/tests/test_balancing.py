@@ -4,12 +4,18 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 from transformers.models.switch_transformers.modeling_switch_transformers import router_z_loss_func
 
 import hmoe_torch as hmoe
 
 TOKENS, EXPERTS, TOP_K = 24, 8, 2
+CHECKPOINTS = {
+    "reentrant": {"use_reentrant": True},
+    "whole": {"use_reentrant": False},
+    "selective": {"use_reentrant": False, "context_fn": lambda: create_selective_checkpoint_contexts([])},
+}
 
 
 @pytest.fixture(name="logits")
@@ -70,11 +76,43 @@ def test_the_balance_loss_counts_routed_ids_over_micro_batches(logits):
     assert_same_both_ways(torch.stack(got), torch.stack(wanted), logits)
 
 
+@pytest.mark.parametrize("backward_at_once", [True, False])
+@pytest.mark.parametrize("options", CHECKPOINTS.values(), ids=CHECKPOINTS)
+def test_a_checkpointed_micro_batch_counts_once(logits, options, backward_at_once):
+    def results(run):
+        counts, leaf, losses = (
+            torch.zeros(EXPERTS + 1, dtype=torch.int64),
+            logits.detach().requires_grad_(),
+            [],
+        )
+
+        def squared_loss(some):
+            return hmoe.balance_loss(some, TOP_K, earlier_counts=counts, running_counts=counts) ** 2
+
+        for first, end in ((0, 5), (5, 17), (0, 5), (17, TOKENS)):
+            losses.append(run(squared_loss, leaf[first:end]))
+            if backward_at_once:
+                losses[-1].backward()
+        if not backward_at_once:
+            sum(losses).backward()
+        return counts, leaf.grad
+
+    counts, gradient = results(lambda loss, some: checkpoint(loss, some, **options))
+    seen = torch.cat([logits, logits[:5]]).topk(TOP_K).indices
+    assert counts.tolist() == [*seen.flatten().bincount(minlength=EXPERTS).tolist(), len(seen)]
+    assert_close(gradient, results(lambda loss, some: loss(some))[1])
+
+
+def test_the_bias_moves_towards_an_even_load():
+    loads = hmoe.count_experts(torch.tensor([[0, 1], [0, -1], [0, 3], [3, 1], [-1, 0]]), 4)
+    assert loads.tolist() == [4, 2, 0, 2]
+    hmoe.update_bias(bias := torch.ones(4), loads, 0.25)
+    assert bias.tolist() == [0.75, 1, 1.25, 1]
+
+
 def test_bad_options_are_named(logits):
     with pytest.raises(ValueError, match="formula is 'switch'"):
         hmoe.balance_loss(logits, TOP_K, formula="switch")
-    with pytest.raises(ValueError, match="must be contiguous"):
-        hmoe.balance_loss(logits, TOP_K, running_counts=torch.zeros(EXPERTS + 1, 2, dtype=torch.int64)[:, 0])
     with pytest.raises(ValueError, match="earlier_counts has the wrong dtype"):
         hmoe.balance_loss(logits, TOP_K, earlier_counts=torch.zeros(EXPERTS + 1))
     with pytest.raises(ValueError, match="factor"):

@@ -59,6 +59,74 @@ def test_each_call_matches_its_definition_as_the_dispatcher_grows(exchange):
                 assert torch.equal(layer(dispatcher, call, ids, *inputs), outputs[0])
 
 
+@pytest.mark.parametrize("path", ["planned", "dispatch"])
+@pytest.mark.parametrize("weighting", ["output", "input", "expert"])
+def test_each_row_has_its_weight_and_slot_wherever_the_weights_apply(weighting, path):
+    dispatcher = make_dispatcher(weighting=weighting, row_alignment=4)
+    ids, *inputs = batch_of(dist.get_rank(), 5)
+    weights, tokens = inputs
+    if path == "planned":
+        rows = hmoe.dispatch(plan := dispatcher.plan(ids, weights), tokens)
+    else:
+        plan, rows = dispatcher.dispatch(ids, weights, tokens)
+
+    all_ids, all_weights, _ = map(torch.cat, zip(*(batch_of(rank, 5) for rank in range(RANKS)), strict=True))
+    slots, expected = [], []
+    for slot, expert in enumerate(dispatcher.local_experts):
+        own = all_weights[all_ids == expert].tolist()
+        slots, expected = (
+            slots + [slot] * len(own) + [-1] * (-len(own) % 4),
+            expected + own + [0] * (-len(own) % 4),
+        )
+    assert (plan.row_slots.tolist(), plan.row_weights.tolist()) == (slots, expected)
+
+    factors = (torch.tensor(dispatcher.local_experts) + 1)[plan.row_slots]
+    output = hmoe.combine(
+        plan, rows * (factors * (plan.row_weights if weighting == "expert" else 1))[:, None], tokens
+    )
+    assert_close(*((y, *torch.autograd.grad(y.sum(), inputs)) for y in (output, definition(ids, *inputs))))
+
+
+@pytest.mark.parametrize("exchange", [hmoe.Exchange(), TWO_NODES], ids=["windows", "messages"])
+@pytest.mark.parametrize("gradients", [True, False])
+def test_split_calls_of_three_batches_in_flight_together(exchange, gradients):
+    dispatcher = make_dispatcher(exchange=exchange, max_tokens=8, inboxes=5)
+    batches = [batch_of(RANKS * number + dist.get_rank(), 5) for number in range(3)]
+    factors = torch.tensor(dispatcher.local_experts) + 1
+    with torch.set_grad_enabled(gradients):
+        plan = dispatcher.plan(*batches[0][:2])
+        begun = hmoe.begin_dispatch(plan, batches[0][2]), dispatcher.begin_dispatch(*batches[1])
+        by_token = dispatcher.begin_dispatch_tokens(*batches[2])
+        inboxes, got = [(plan, begun[0].wait()), begun[1].wait()], by_token.wait()
+        results = [(plan, rows * factors[plan.row_slots, None]) for plan, rows in inboxes]
+        results.append((got.plan, got.rows * (got.weights * factors[got.slots]).sum(1, keepdim=True)))
+        back = [hmoe.begin_combine(*result, batch[2]) for result, batch in zip(results, batches, strict=True)]
+        outputs = [each.wait() for each in back]
+    for output, (ids, *inputs) in zip(outputs, batches, strict=True):
+        assert_close(output, expected := definition(ids, *inputs))
+        if gradients:
+            assert_close(*(torch.autograd.grad(y.sum(), inputs) for y in (output, expected)))
+    with pytest.raises(ValueError, match="already waited for"):
+        back[0].wait()
+
+
+@torch.no_grad()
+def test_a_split_call_returns_before_its_peers_come_and_may_be_dropped():
+    dispatcher, batch = make_dispatcher(exchange=TWO_NODES, max_tokens=8), batch_of(dist.get_rank(), 5)
+    plan = dispatcher.plan(*batch[:2])
+    expected = hmoe.dispatch(plan, batch[2]).clone()
+    if dist.get_rank() != 0:
+        dist.barrier()
+    pending = hmoe.begin_dispatch(plan, batch[2])
+    if dist.get_rank() == 0:
+        dist.barrier()
+    assert torch.equal(pending.wait(), expected)
+    hmoe.begin_dispatch(plan, batch[2])
+    assert torch.equal(hmoe.dispatch(plan, batch[2]), expected)
+    with pytest.raises(ValueError, match="cannot grow in a split call"):
+        make_dispatcher().begin_dispatch(*batch)
+
+
 @torch.no_grad()
 def test_tokens_arrive_once_by_source_with_their_choices():
     got = make_dispatcher().dispatch_tokens(*batch_of(dist.get_rank(), 6))
@@ -80,9 +148,13 @@ def test_bad_input_raises_on_all_and_leaves_the_dispatcher_usable():
             layer(dispatcher, call, ids.clamp(min=77) if odd else ids, weights, tokens)
     with pytest.raises(ValueError, match="ranks disagree on the routing"):
         layer(dispatcher, "dispatch_shared", ids, weights + odd, tokens)
-    if odd:
-        with pytest.raises(ValueError, match="ids has the wrong dtype"):
-            dispatcher.dispatch_shared(ids.float(), weights, tokens)
+    for bad, cause in (
+        ((ids.float(), weights, tokens), "rank 2"),
+        ((ids, weights, tokens + 1), "ranks disagree on the tokens"),
+        (batch_of(0, 100), "rank"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            layer(dispatcher, "dispatch_shared", *(bad if odd else (ids, weights, tokens)))
     for call in CALLS:
         assert_close(layer(dispatcher, call, ids, weights, tokens), definition(ids, weights, tokens))
 
@@ -95,26 +167,11 @@ def test_a_direct_call_works_under_checkpointing():
         assert_close(*(torch.autograd.grad(y.sum(), inputs) for y in (output, definition(ids, *inputs))))
 
 
-@pytest.mark.parametrize(
-    ("options", "in_training", "in_evaluation"),
-    [
-        ({}, "plan", "direct"),
-        ({"max_tokens": 32}, "direct", "direct"),
-        ({"path": "direct"}, "direct", "direct"),
-        ({"path": "planned", "max_tokens": 32}, "plan", "plan"),
-    ],
-)
-def test_layers_choose_by_their_mode_and_options(options, in_training, in_evaluation, calls_made):
+@pytest.mark.parametrize(("options", "expected"), [({}, "direct"), ({"path": "planned"}, "planned")])
+def test_layers_take_one_path_whatever_their_mode(options, expected, calls_made):
     whole, split = PAIRS["swapped"](**options)
     text = text_of(dist.get_rank())
-    for training, expected in ((True, in_training), (False, in_evaluation)):
-        calls_made.clear()
-        assert_near(logits_of(split.train(training), text), logits_of(whole, text))
-        assert calls_made == [expected] * 2
-
-
-def test_a_path_that_ranks_disagree_on_or_that_is_unknown_raises_on_all():
-    with pytest.raises(ValueError, match="ranks disagree on path: planned on rank 0, direct on rank 3"):
-        make_dispatcher(path="direct" if dist.get_rank() == 3 else "planned")
+    assert_near(logits_of(split.train(dist.get_rank() % 2 == 0), text), logits_of(whole, text))
+    assert calls_made == [expected] * 2
     with pytest.raises(ValueError, match="path is 'shared'; it must be one of"):
         make_dispatcher(path="shared")

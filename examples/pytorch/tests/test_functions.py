@@ -124,7 +124,8 @@ def test_an_overflow_with_fixed_sizes_stops_the_next_plan_and_the_optimizer():
     ids, weights = random_routing()
     optimizer = torch.optim.SGD([weights], lr=1)
     for next_call in (lambda: dispatcher.plan(ids, weights), optimizer.step):
-        dispatcher.plan(ids, weights)
+        plan = dispatcher.plan(ids, weights)
+        hmoe.combine(plan, hmoe.dispatch(plan, torch.ones(TOKENS, HIDDEN))).sum().backward()
         with pytest.raises(RuntimeError, match="max_inbox_rows is 1"):
             next_call()
     optimizer.step()
@@ -150,26 +151,15 @@ def test_a_cast_leaves_the_bias_in_float32(dtype):
 
 @torch.no_grad()
 def test_experts_with_no_rows_do_not_run():
-    calls = []
-    layer = make_layer("cpu")
-    layer.experts.activation = lambda gate: calls.append(len(gate)) or gate
-    layer(torch.randn(1, HIDDEN))
-    assert calls == [1] * TOP_K
+    layer, tokens = make_layer("cpu"), torch.randn(1, HIDDEN)
+    with torch.profiler.profile() as run:
+        layer(tokens)
+    assert sum(event.name == "aten::mm" for event in run.events()) == 2 * TOP_K
 
 
-def test_only_an_exhausted_allocator_is_a_memory_error(monkeypatch):
-    dispatcher = make_dispatcher()
+def test_an_exhausted_allocator_is_a_memory_error():
     with pytest.raises(MemoryError):
-        dispatcher._place.allocate(2**60)
-    routing = random_routing()
-    plans = [dispatcher.plan(*routing)]  # while it lives, the next plan must allocate
-
-    def broken(*_, **__):
-        raise RuntimeError("the allocator is broken")
-
-    monkeypatch.setattr(torch, "empty", broken)
-    with pytest.raises(RuntimeError, match="the allocator is broken"):
-        plans.append(dispatcher.plan(*routing))
+        make_dispatcher().engine.built.place.allocate(2**60)
 
 
 def test_memory_comes_from_pytorch():

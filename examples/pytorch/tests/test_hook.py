@@ -37,6 +37,7 @@ NOT_WITH_FSDP = {
     "param2moe",
     "sarvam_moe",
 }
+LOADED_WRONGLY = {"bailing_hybrid", "glm5_next_text", "kimi_linear"}  # the others raise
 # Once loaded and saved again, these do not load in transformers 5.27, even without hmoe.
 NOT_LOADED_TWICE = {"param2moe", "sarvam_moe"}
 
@@ -102,6 +103,19 @@ def test_model_type(kind, shared_folder):
     assert {experts.num_experts for experts in experts_of(split)} == {EXPERTS // 4}
     check_training_step(original, split, layout)
     check_saving(original, split, shared_folder / "again")
+
+
+@pytest.mark.parametrize("kind", sorted(LOADED_WRONGLY & {*TESTED_TYPES, "kimi_linear"}))
+def test_model_type_that_transformers_loads_wrongly_is_refused(kind, shared_folder):
+    original = random_model(kind)
+    with pytest.raises(
+        ValueError, match="hmoe: with fsdp_size, transformers loads .* wrongly.*swap_moe_blocks"
+    ):
+        load_split(original, shared_folder, "fsdp")
+    original, theirs = load_split(original, shared_folder, "fsdp", "all_to_all")
+    loaded = {name: whole(tensor) for name, tensor in theirs.state_dict().items()}
+    wrong = [name for name, tensor in original.state_dict().items() if not torch.equal(loaded[name], tensor)]
+    assert wrong, f"transformers now loads {kind} rightly, so take it out of the hook's LOADED_WRONGLY"
 
 
 @pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "fsdp"])
@@ -224,7 +238,7 @@ def test_a_shared_batch_may_differ_by_rounding(shared_folder, calls_made):
 def test_a_shared_batch_takes_the_shared_path_if_it_is_short(shared_folder, calls_made):
     original, split = load_split(random_model(), shared_folder, "tp_for_experts_alone")
     logits_of(split, text_of(0))
-    for length, training, expected in ((1, False, "shared"), (65, False, "direct"), (1, True, "plan")):
+    for length, training, expected in ((1, False, "shared"), (65, False, "direct"), (1, True, "shared")):
         calls_made.clear()
         text = text_of(0, length)
         assert_near(logits_of(split.train(training), text), logits_of(original, text))

@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 
 import hmoe_torch as hmoe
-from hmoe_torch._groups import await_all_ranks
+from hmoe_torch.ops.groups import await_all_ranks
 
 pytestmark = pytest.mark.four_ranks
 

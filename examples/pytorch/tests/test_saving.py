@@ -10,8 +10,8 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from comparisons import assert_near, assert_same_state
-from model_pairs import HIDDEN, PAIRS, logits_of
+from comparisons import assert_same_state
+from model_pairs import HIDDEN, PAIRS, ListOfExperts, logits_of
 from small_models import loss_of, text_of
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
@@ -23,6 +23,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from training_steps import check_logits
 
 import hmoe_torch as hmoe
 
@@ -38,11 +39,6 @@ def through_a_file(state, saved_by=None):
     if saved_by is not None:
         dist.broadcast_object_list(content, saved_by)
     return torch.load(io.BytesIO(content[0]), weights_only=True)
-
-
-@torch.no_grad()
-def check_logits(split, whole):
-    assert_near(logits_of(split, text_of(dist.get_rank())), logits_of(whole, text_of(dist.get_rank())))
 
 
 def train(model, optimizer, steps):
@@ -82,27 +78,43 @@ def test_another_ranks_state_is_refused_even_after_copies(pair):
 
 BARE_STATES = {
     "parameters": lambda model: dict(model.named_parameters()),
-    "detached": lambda model: {name: p.detach() for name, p in model.named_parameters()},
+    "detached": lambda model: {name: p.detach().cpu() for name, p in model.named_parameters()},
     "keep_vars": lambda model: model.state_dict(keep_vars=True),
 }
 
 
-# Only a swapped block's names tell detached parameters from a file of version 1.
-@pytest.mark.parametrize(
-    "pair, bare",
-    [(pair, bare) for pair in ("moe", "swiglu_alone", "swapped") for bare in ("parameters", "keep_vars")]
-    + [("swapped", "detached")],
-)
-def test_experts_that_do_not_say_whose_they_are_do_not_load(pair, bare):
-    whole, split = PAIRS[pair]()
-    state = through_a_file(BARE_STATES[bare](split), saved_by=0)
-    with pytest.raises(ValueError, match="hmoe: .* does not say which.*whole_state_dict"):
-        split.load_state_dict(state)
-    check_logits(split, whole)
+@pytest.mark.parametrize("bare", BARE_STATES)
+@pytest.mark.parametrize("pair", ["moe", "swapped"])
+def test_bare_parameters_load_only_on_the_rank_that_saved_them(pair, bare):
+    (whole, split), (_, other) = PAIRS[pair](), PAIRS[pair](seed=1)
+    if dist.get_rank() != 0:
+        with pytest.raises(ValueError, match="hmoe: .* another rank saved it.*whole_state_dict"):
+            other.load_state_dict(through_a_file(BARE_STATES[bare](split), saved_by=0))
+    else:
+        through_a_file(BARE_STATES[bare](split), saved_by=0)
+    for state in (
+        BARE_STATES[bare](split),
+        through_a_file(BARE_STATES[bare](split)),
+        BARE_STATES[bare](whole),
+    ):
+        other.load_state_dict(state)
+        check_logits(other, whole)
 
-    _, other = PAIRS[pair](seed=1)
-    other.load_state_dict(BARE_STATES[bare](whole))
-    check_logits(other, whole)
+
+@pytest.mark.parametrize("pair", ["moe", "swapped"])
+def test_rank_0s_unlabelled_experts_give_no_output(pair):
+    """Only a swapped block's names tell them from a file of version 1."""
+    whole, split = PAIRS[pair]()
+    for _ in range(5):  # past the first calls, which check anyway
+        check_logits(split, whole)
+    state = {
+        name: t.to_local() if isinstance(t, hmoe.ExpertShard) else t for name, t in split.state_dict().items()
+    }
+    with pytest.raises(
+        ValueError, match="hmoe: .*(does not say which|hold the same values).*whole_state_dict"
+    ):
+        split.load_state_dict(through_a_file(state, saved_by=0))
+        check_logits(split, whole)
 
 
 @every_pair
@@ -213,13 +225,6 @@ def test_what_needs_whole_tensors_names_the_remedy(shared_folder):
     assert not any(shared_folder.iterdir())
 
 
-class ListOfExperts(nn.ModuleList):
-    def forward(self, rows, plan):
-        return torch.cat(
-            [expert(part) for expert, part in zip(self, rows.split(plan.host_counts), strict=True)]
-        )
-
-
 def test_experts_that_are_separate_modules_stay_with_their_rank(shared_folder):
     dispatcher = hmoe.Dispatcher(experts=8, top_k=2, hidden=HIDDEN)
 
@@ -240,4 +245,3 @@ def test_experts_that_are_separate_modules_stay_with_their_rank(shared_folder):
         assert_same_state(dict(model.named_parameters()), dict(layer(0).named_parameters()))
     with pytest.raises(ValueError, match="hmoe: .* does not say which"):
         first.load_state_dict(dict(first.named_parameters()))
-    torch.optim.Adafactor(first.parameters()).step()  # it sees whole tensors, and so is not refused

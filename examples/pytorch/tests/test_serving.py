@@ -71,7 +71,10 @@ def test_the_placement_and_the_counters_outlast_a_growth():
         assert hmoe.expert_loads(dispatcher, ids).tolist() == [tokens] * 4
     seen = dispatcher.counters()
     assert (seen.choices, seen.dropped) == (612, 0)
-    assert sum(seen.rows_received) == [306 + 204, 0, 612 + 204 + 612, 204 + 306][rank]
+    received = torch.tensor(seen.rows_received)
+    assert received.any() == bool(UNEVEN[rank])
+    dist.all_reduce(received)
+    assert received.tolist() == [612] * 4
     with pytest.raises(ValueError, match="past the last expert"):
         hmoe.expert_loads(dispatcher, torch.tensor([[9 if rank == 1 else -1]]))
 
@@ -80,10 +83,10 @@ def test_the_placement_and_the_counters_outlast_a_growth():
 def test_experts_in_another_placement_are_not_saved_under_wrong_labels():
     dispatcher = hmoe.Dispatcher(experts=4, top_k=1, hidden=8)
     experts = hmoe.SwiGLUExperts(torch.ones(1, 4, 8), torch.ones(1, 8, 2), dispatcher=dispatcher)
-    dispatcher.set_placement(hmoe.Placement(4, [[3], [2], [1], [0]]))
+    hmoe.place_experts(experts, hmoe.Placement(4, [[3], [2], [1], [0]]))
     with pytest.raises(ValueError, match="even placement"):
         experts.state_dict()
-    dispatcher.set_placement(hmoe.Placement.even(4, 4))
+    hmoe.place_experts(experts, hmoe.Placement.even(4, 4))
     assert len(experts.state_dict()) == 2
 
 

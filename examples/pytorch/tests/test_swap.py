@@ -1,14 +1,27 @@
 """A model in memory, with its experts split over 4 ranks, gives what the whole model gives on one."""
 
 import copy
+import runpy
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from comparisons import assert_near, assert_same_state, gradients_of, save_on_rank_0
-from small_models import TESTED_TYPES, logits_of, loss_of, random_model, text_of
+from small_models import (
+    TESTED_TYPES,
+    USUAL_TYPES,
+    logits_of,
+    loss_of,
+    model_class,
+    random_model,
+    small_config,
+    text_of,
+)
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from transformers.distributed import DistributedConfig
 
 import hmoe_torch
 
@@ -35,12 +48,15 @@ def check_gradients_summed_by_hand(original, ours, dispatcher, run=logits_of, lo
 
     gradients, wanted = gradients_of(ours), gradients_of(original)
     assert gradients.keys() == wanted.keys()
-    split = {name for name, gradient in gradients.items() if gradient.shape != wanted[name].shape}
+    split = {name for name, gradient in gradients.items() if isinstance(gradient, hmoe_torch.SplitTensor)}
     for name in [name for name in wanted if ".experts." not in name and name not in split]:
         dist.all_reduce(gradients[name])
     assert any(wanted[name].any() for name in split)
     for name, gradient in wanted.items():
-        assert_near(gradients[name], gradient[dispatcher.local_experts] if name in split else gradient, name)
+        if name in split:
+            assert_near(gradients[name].to_local(), gradient[dispatcher.local_experts], name)
+        else:
+            assert_near(gradients[name], gradient, name)
     return output, expected[dist.get_rank()]
 
 
@@ -148,6 +164,55 @@ def test_save_pretrained_on_rank_0_alone_is_refused_and_writes_nothing(shared_fo
             model.save_pretrained(shared_folder)
     dist.barrier()
     assert not any(shared_folder.iterdir())
+
+
+def swapped_on_meta(kind, **changes):
+    with torch.device("meta"):
+        model = model_class(kind)._from_config(small_config(kind, **changes), dtype=torch.float32)
+        hmoe_torch.swap_moe_blocks(model)
+    assert all(parameter.is_meta for parameter in model.parameters())
+    return model.eval()
+
+
+@on_four_ranks
+@pytest.mark.parametrize(("kind", "changes"), [("qwen3_moe", {"num_experts": 10}), ("granitemoe", {})])
+def test_a_meta_model_is_initialised_as_the_whole_model_is(kind, changes):
+    with torch.device("meta"):
+        whole = model_class(kind)._from_config(small_config(kind, **changes), dtype=torch.float32).eval()
+    ours = swapped_on_meta(kind, **changes)
+    for model in (whole, ours):
+        torch.manual_seed(0)
+        model.to_empty(device="cpu").init_weights()
+    assert_same_state(hmoe_torch.whole_state_dict(ours), whole.state_dict())
+    assert_near(*(logits_of(model, text_of(dist.get_rank())) for model in (ours, whole)))
+
+
+@on_four_ranks
+@pytest.mark.parametrize("source", ["whole_tensors", "assigned", "distributed_checkpoint", "transformers"])
+def test_a_meta_model_loads(source, shared_folder, monkeypatch):
+    whole, ours = random_model(), swapped_on_meta("mixtral")
+    ours.to_empty(device="cpu")
+    assert ours.model.layers[0].mlp.experts.down_proj.isnan().all()
+    ours.init_weights()
+    if source == "distributed_checkpoint":
+        dcp.save(whole.state_dict(), checkpoint_id=shared_folder)
+        dcp.load(ours.state_dict(), checkpoint_id=shared_folder)
+    elif source == "transformers":
+        save_on_rank_0(whole, shared_folder)
+        config = DistributedConfig(tp_size=4, ep_size=4, tp_plan={})
+        sharded = type(whole).from_pretrained(shared_folder, distributed_config=config)
+        monkeypatch.setattr(DTensor, "full_tensor", None)
+        ours.load_state_dict(sharded.state_dict())
+    else:
+        ours.load_state_dict(whole.state_dict(), assign=source == "assigned")
+    assert_near(*(logits_of(model, text_of(dist.get_rank())) for model in (ours, whole)))
+    assert all(len(p.to_local()) == 2 for p in hmoe_torch.expert_parameters(ours))
+
+
+@pytest.mark.skipif(TESTED_TYPES is USUAL_TYPES, reason="it imports every configuration")
+def test_model_types_that_the_command_prints_are_those_tested(capsys):
+    runpy.run_module("hmoe_torch.integrations.transformers", run_name="__main__")
+    assert set(capsys.readouterr().out.split()) - {"dots3_note_vision_encoder"} == set(TESTED_TYPES)
 
 
 def test_a_model_without_experts_is_refused():

@@ -1,5 +1,7 @@
 """transformers' Trainer on 4 ranks trains, saves and resumes the whole model."""
 
+import types
+
 import pytest
 import safetensors.torch
 import torch
@@ -10,6 +12,7 @@ from small_models import random_model, text_of
 from transformers.distributed import DistributedConfig
 
 import hmoe_torch as hmoe
+from hmoe_torch.integrations.transformers.saving import extend_trainer
 
 pytestmark = pytest.mark.four_ranks
 
@@ -72,3 +75,20 @@ def test_a_model_from_the_hook(shared_folder):
     train_whole(whole)
     saved = type(whole).from_pretrained(shared_folder / f"checkpoint-{STEPS}")
     assert_near(logits_of(saved, TEXTS), logits_of(whole, TEXTS))
+
+
+def test_a_trainer_without_a_private_method_refuses_only_split_models():
+    class Trainer:
+        def __init__(self, model):
+            self.model = model
+
+        def train(self):
+            return "trained"
+
+        save_model = _save = _save_checkpoint = train
+
+    extend_trainer(types.SimpleNamespace(Trainer=Trainer))
+    whole, split = PAIRS["moe"]()
+    assert Trainer(whole).train() == "trained"
+    with pytest.raises(RuntimeError, match="hmoe: .* needs Trainer._save_optimizer_and_scheduler"):
+        Trainer(split).train()

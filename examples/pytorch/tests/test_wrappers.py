@@ -7,23 +7,22 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from comparisons import assert_near
-from model_pairs import PAIRS, OwnExperts, layers_of, logits_of
+from comparisons import assert_near, check_same_weights
+from model_pairs import PAIRS, OwnExperts, built, layers_of, logits_of, with_separate_modules
 from small_models import loss_of, text_of
 from torch.distributed._composable import replicate
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_, get_total_norm
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
+from training_steps import RANKS, backward_on_all_texts, backward_on_own_text, check_logits, train_both
 
 import hmoe_torch as hmoe
 
 pytestmark = pytest.mark.four_ranks
 
-RANKS = 4
 SMALL_NORM = 0.05  # below every gradient's norm here, so that clipping acts
 
 
@@ -55,20 +54,6 @@ class NormedExperts(OwnExperts):
 
     def forward(self, rows, plan):
         return super().forward(rows, plan) * self.scale
-
-
-def backward_on_all_texts(whole, step=0):
-    (sum(loss_of(logits_of(whole, text_of(rank, 5 + step))) for rank in range(RANKS)) / RANKS).backward()
-
-
-def backward_on_own_text(wrapped, step=0):
-    loss_of(logits_of(wrapped, text_of(dist.get_rank(), 5 + step))).backward()
-
-
-def check_same_weights(whole, split):
-    trained = hmoe.whole_state_dict(split)
-    for name, wanted in whole.state_dict().items():
-        assert_near(trained[name], wanted, name)
 
 
 def check_training(whole, split, wrapped, norm_type=2.0, foreach=None):
@@ -163,7 +148,9 @@ def test_a_communication_hook_that_compresses(compression):
         backward_on_own_text(wrapped, step % 2)
     backward_on_all_texts(whole, 1)
     layer = split.layers[0]
-    assert_near(layer.experts.down.grad, whole.layers[0].experts.down.grad[layer.dispatcher.local_experts])
+    assert_near(
+        layer.experts.down.grad.to_local(), whole.layers[0].experts.down.grad[layer.dispatcher.local_experts]
+    )
 
 
 def test_accumulation_and_a_penalty_on_the_weights():
@@ -197,7 +184,9 @@ def test_a_norm_that_all_experts_use_must_be_named():
     whole, split = PAIRS["moe"]()
 
     def layer(**options):
-        experts = NormedExperts(*(p.detach().clone() for p in split.layers[0].experts.parameters()))
+        experts = NormedExperts(
+            *(p.detach().to_local().clone() for p in split.layers[0].experts.parameters())
+        )
         return hmoe.MoE(split.layers[0].dispatcher, hmoe.MIXTRAL, split.layers[0].router, experts, **options)
 
     unnamed = layer()
@@ -229,11 +218,8 @@ def test_gradients_summed_by_hand_are_not_scaled_but_have_the_whole_norm():
         parameter.grad = parameter.grad / RANKS
     assert_near(*(get_total_norm([p.grad for p in model.parameters()]) for model in (split, whole)))
     own = whole.layers[0].experts.down.grad[split.layers[0].dispatcher.local_experts]
-    if dist.get_rank() == 1:  # so neither norm may communicate
-        gradient = split.layers[0].experts.down.grad
-        assert_near(gradient.norm(), own.norm())
-        assert_near(torch.linalg.vector_norm(gradient), own.norm())
-        assert type(copy.deepcopy(gradient)) is torch.Tensor
+    if dist.get_rank() == 1:  # so it may not communicate
+        assert_near(split.layers[0].experts.down.grad.to_local().norm(), own.norm())
 
 
 def test_one_ranks_overflow_skips_the_step_on_all():
@@ -241,7 +227,7 @@ def test_one_ranks_overflow_skips_the_step_on_all():
     optimizer, scaler = torch.optim.SGD(split.parameters(), lr=1), torch.amp.GradScaler("cpu")
     scaler.scale(loss_of(logits_of(DistributedDataParallel(split), text_of(0)))).backward()
     if dist.get_rank() == 2:
-        split.layers[0].experts.down.grad[0, 0, 0] = torch.inf
+        split.layers[0].experts.down.grad.to_local()[0, 0, 0] = torch.inf
     scaler.step(optimizer)
     check_same_weights(whole, split)
 
@@ -294,22 +280,39 @@ def test_a_cast_model_and_its_original_take_turns(pair):
         assert_near(logits_of(model, text_of(0)).float(), logits_of(whole, text_of(0)), tolerance=tolerance)
 
 
-def test_an_optimizer_that_shares_parameters_out_is_refused():
-    _, split = PAIRS["moe"]()
-    optimizer = ZeroRedundancyOptimizer(split.parameters(), torch.optim.SGD, lr=1)
-    with pytest.raises(ValueError, match="hmoe: ZeroRedundancyOptimizer .* an optimizer of their own"):
-        optimizer.step()
-
-
-def test_an_optimizer_that_measures_whole_tensors_is_refused():
-    _, split = PAIRS["moe"]()
-    with pytest.raises(ValueError, match="hmoe: Adafactor .* number of ranks.* an optimizer of their own"):
-        torch.optim.Adafactor(split.parameters()).step()
-
-
 def test_experts_that_fully_shard_has_split_are_refused():
     whole, split = PAIRS["moe"]()
     experts = torch.nn.Sequential(fully_shard(torch.nn.Linear(4, 4)))
     layer = hmoe.MoE(split.layers[0].dispatcher, hmoe.MIXTRAL, whole.layers[0].router, experts)
     with pytest.raises(ValueError, match="hmoe: fully_shard has split a rank's experts"):
         layer(whole.embedding(text_of(0)))
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fully_shard"])
+def test_experts_that_are_separate_modules_train_and_clip(wrapper):
+    whole, split = with_separate_modules(experts=10)
+    sgd = partial(torch.optim.SGD, lr=5, momentum=0.9)
+    train_both(whole, WRAPPERS[wrapper](split), sgd, clip=partial(clip_grad_norm_, max_norm=SMALL_NORM))
+    check_logits(split, whole)
+
+
+@pytest.mark.parametrize("checkpoint", CHECKPOINTS)
+def test_a_checkpoint_inside_the_experts(checkpoint):
+    def wrapped_experts(gate_up, down):
+        return checkpoint_wrapper(OwnExperts(gate_up, down), **CHECKPOINTS[checkpoint])
+
+    whole, split = built(hmoe.MoE, wrapped_experts)()
+    check_training(whole, split, DistributedDataParallel(split))
+
+
+@pytest.mark.parametrize("name", ["_fsdp_param_group", "_fsdp_param_groups"])
+def test_a_pytorch_without_a_private_name_trains_rightly_or_says_so(name, monkeypatch):
+    whole, split = PAIRS["moe"]()
+    wrapped = fully_shard(split)
+    if name == "_fsdp_param_group":
+        monkeypatch.delattr(type(wrapped._get_fsdp_state()), name)
+        check_training(whole, split, wrapped)
+    else:
+        monkeypatch.setattr(wrapped, "_get_fsdp_state", object)
+        with pytest.raises(RuntimeError, match=f"hmoe: training under fully_shard needs object.{name}"):
+            wrapped(text_of(0))

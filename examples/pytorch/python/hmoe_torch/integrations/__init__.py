@@ -1,0 +1,1 @@
+"""Other frameworks. Each of these imports its framework only when that is in use."""

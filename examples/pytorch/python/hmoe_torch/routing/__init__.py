@@ -1,0 +1,1 @@
+"""Gates, capacity, losses and counts."""
