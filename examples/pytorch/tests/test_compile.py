@@ -115,6 +115,7 @@ def test_a_compiled_wrapper():
     check_steps(whole, split, compiled)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="it cannot order calls in a compiled checkpoint")
 @pytest.mark.parametrize(
     "kept",
     [pytest.param(None, marks=slow), [torch.ops.hmoe.dispatch.default, torch.ops.hmoe.combine.default]],

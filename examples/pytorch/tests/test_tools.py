@@ -1,6 +1,7 @@
 """Tools that know nothing of hmoe give the whole model's result, or an error that names the remedy."""
 
 import importlib.util
+import weakref
 from functools import partial
 
 import dadaptation
@@ -98,9 +99,9 @@ def test_an_average_of_the_weights_and_a_cast_after_training():
         for average, model in zip(averages, models, strict=True):
             average.update_parameters(model)
     check_same_weights(*averages)
-    output = models[1](torch.tensor([[1]]))["logits"]  # whose graph holds the parameters
+    watched = weakref.ref(models[1].layers[0].experts.down)  # as a compiled graph's guards do
     check_same_weights(*(model.double() for model in models))
-    assert output.requires_grad
+    assert watched().dtype == watched().to_local().dtype == torch.float64
 
 
 @pytest.mark.parametrize("name", [*REFUSED, "lbfgs"])

@@ -1,7 +1,7 @@
 """What is kept about a module that holds one rank's experts."""
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -11,10 +11,9 @@ from torch.distributed.tensor import DTensor
 from ..ops.engine import Engine, live_engines
 from ..ops.handles import handle_for
 from ..ops.placement import Layout
-from ..ops.private import global_name, member
 from .averaging import Wrappers, hide_from_fully_shard
 from .samples import ExpertSamples, sample_experts
-from .split_tensor import SplitTensor
+from .split_tensor import SplitTensor, keep_rows
 
 _ATTRIBUTE = "hmoe_held"
 _CONTAINERS = (nn.Module, nn.ParameterList, nn.ParameterDict)
@@ -71,7 +70,7 @@ class HeldExperts:
         assert self.layout is not None
         for tensor in self.tensors().values() if self.is_stacked() else ():
             if not isinstance(tensor, SplitTensor) and tensor.shape[:1] == (len(self.layout.experts),):
-                become_split(tensor, self.layout, lambda rows: rows)
+                keep_rows(tensor, self.layout, lambda rows: rows)
 
     def retire(self) -> None:
         """A module around this one has taken over."""
@@ -122,7 +121,15 @@ class HeldExperts:
         return True
 
     def require(self, layout: Layout) -> None:
-        for name, tensor in self.tensors().items():
+        """Raises unless the module holds the experts that the layout gives this rank."""
+        tensors = self.tensors()
+        sizes = [tensor.numel() for tensor in tensors.values() if isinstance(tensor, nn.Parameter)]
+        if layout.experts and sizes and not any(sizes):
+            raise ValueError(
+                "hmoe: the experts' parameters are empty, so some tool has shared them out among the ranks "
+                "as if they were replicated. Keep hmoe_torch.expert_parameters(model) out of it."
+            )
+        for name, tensor in tensors.items():
             own = tensor.expert_layout if isinstance(tensor, SplitTensor) else self.layout
             if own is not None and not own.matches(layout):
                 raise ValueError(
@@ -139,23 +146,6 @@ class HeldExperts:
 
 def _same_rows(first: Layout, second: Layout) -> bool:
     return first.total == second.total and first.experts == second.experts
-
-
-def become_split(tensor: Tensor, layout: Layout, take: Callable[[Tensor], Tensor]) -> None:
-    """`take` gives this rank's rows. It is the same object afterwards, since an optimizer may hold it."""
-    split: Tensor = SplitTensor(take(tensor.detach()), layout)
-    if isinstance(tensor, nn.Parameter):
-        split = nn.Parameter(split, tensor.requires_grad)
-    gradient = None if tensor.grad is None else SplitTensor(take(tensor.grad), layout)
-    # `torch.utils.swap_tensors` would refuse a parameter that an earlier output's graph still holds.
-    global_name("torch._C", "_swap_tensor_impl", "splitting the experts")(tensor, split)
-    tensor.__class__, split.__class__ = SplitTensor, type(tensor)
-    vars(tensor).update(vars(split))
-    vars(split).clear()
-    tensor.grad = gradient
-    for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        if (registered := member(tensor, hooks, "splitting the experts")) is not None:
-            setattr(tensor, hooks, registered)  # which attaches them to the new tensor
 
 
 def held_by(module: nn.Module) -> HeldExperts | None:

@@ -9,6 +9,7 @@ from ..ops.engine import Engine
 from ..ops.placement import Placement
 from ..ops.plan import Plan
 from . import optimizers, wrappers
+from .casting import apply_in_place
 from .held import HeldExperts, held_by, held_within
 from .running import run_experts, run_part
 from .schedule import expect_new_weights
@@ -24,6 +25,7 @@ def hold(module: nn.Module, engine: Engine | None, common: Sequence[str] = ()) -
     """With no engine, the experts find theirs when they first need it."""
     held = HeldExperts(module, common)
     keep_state_of(module)
+    vars(module)["_apply"] = partial(apply_in_place, module)
     if engine is not None:
         bind(held, engine)
     else:

@@ -16,8 +16,8 @@ from ..routing.choose import Choices, choose
 from ..routing.counts import count_experts
 from ..routing.gates import AnyGate, Gate, Sam
 from ..routing.losses import alignment_loss, balance_loss, importance_and_load_loss, z_loss
+from .casting import Conversion, sparing
 from .checks import channel_for
-from .float32 import Conversion, sparing
 from .held import held_within
 from .holding import bind, hold_for_layer
 

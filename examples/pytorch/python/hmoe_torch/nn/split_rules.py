@@ -248,7 +248,6 @@ _OWN_RULES: dict[str, Rule] = {
     "permute": _permute,
     "slice": _slice,
     "_amp_foreach_non_finite_check_and_unscale_": check_for_overflow,
-    "_has_compatible_shallow_copy_type": lambda _operation, _split, args, _: type(args[0]) is type(args[1]),
     "is_same_size": lambda _operation, _split, args, _: args[0].shape == args[1].shape,
     "is_pinned": lambda _operation, split, *_: split.local_rows.is_pinned(),
     "hmoe::local_rows": lambda _operation, split, *_: split.local_rows.detach(),

@@ -1,14 +1,15 @@
 """The type of the experts' parameters, and so of their gradients and optimizer state."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..ops.library import operator
 from ..ops.place import packed
 from ..ops.placement import Layout
-from ..ops.private import member
+from ..ops.private import global_name, member
 from .schedule import expect_new_weights
 
 REMEDY = (
@@ -128,6 +129,28 @@ class SplitTensor(Tensor):
         inner: dict[str, Tensor], layout: Layout, shape: Any, _: object
     ) -> "SplitTensor":
         return SplitTensor(inner["local_rows"], layout, shape[0])
+
+
+def become_split(tensor: Tensor, split: Tensor, gradient: Tensor | None) -> None:
+    """Gives `tensor` other contents. It is the same object afterwards, since an optimizer may hold it."""
+    feature = "splitting or casting the experts"
+    split = nn.Parameter(split, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else split
+    # `torch.utils.swap_tensors` would refuse a parameter that a graph or a weak reference still holds.
+    global_name("torch._C", "_swap_tensor_impl", feature)(tensor, split)
+    tensor.__class__, split.__class__ = SplitTensor, type(tensor)
+    before = dict(vars(tensor))
+    vars(tensor).update(vars(split))
+    split.__dict__ = before
+    tensor.grad = gradient
+    for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (registered := member(tensor, hooks, feature)) is not None:
+            setattr(tensor, hooks, registered)  # which attaches them to the new tensor
+
+
+def keep_rows(tensor: Tensor, layout: Layout, take: Callable[[Tensor], Tensor]) -> None:
+    """Makes a plain tensor a `SplitTensor`, of the rows that `take` gives."""
+    gradient = None if tensor.grad is None else SplitTensor(take(tensor.grad), layout)
+    become_split(tensor, SplitTensor(take(tensor.detach()), layout), gradient)
 
 
 # A `SplitTensor` answers these two itself, with no copy. A plain tensor is that of one rank with all experts.

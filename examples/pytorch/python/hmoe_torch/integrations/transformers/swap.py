@@ -10,10 +10,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from ...nn.casting import apply_sparing
 from ...nn.checks import channel_for
-from ...nn.float32 import apply_sparing
-from ...nn.held import become_split, held_by, held_within
+from ...nn.held import held_by, held_within
 from ...nn.holding import hold
+from ...nn.split_tensor import keep_rows
 from ...nn.state import refuse_unlabelled
 from ...ops.dispatcher import Dispatcher
 from ...ops.private import member
@@ -132,7 +133,7 @@ def _split(experts: nn.Module, dispatcher: Dispatcher) -> None:
         if not _has_a_row_per_expert(experts, name, tensor):
             common.append(name)
         elif dispatcher.size > 1:
-            become_split(tensor, layout, lambda whole: whole[own])
+            keep_rows(tensor, layout, lambda whole: whole[own])
     experts.num_experts = len(own)
     held = hold(experts, dispatcher.engine, common)
     held.whole_samples = held.earlier_samples
