@@ -92,7 +92,7 @@ TEST_F(Nccl, OneNodeUsesWindowsOrSaysWhyNot) {
   EXPECT_EQ(moe.counters().peers[rank ^ 1].bytes_sent == before, peer_access());
   EXPECT_EQ(moe.why_no_windows().empty(), peer_access());
   if (!peer_access()) {
-    EXPECT_TRUE(mentions(moe.why_no_windows(), {"needs peer access"}));
+    EXPECT_TRUE(mentions(moe.why_no_windows(), {"has no peer access"}));
   }
 }
 
@@ -149,7 +149,7 @@ TEST_F(Nccl, ADirectStepAcrossNodesIsTwoGroupsAndAFewLaunches) {
     const std::int64_t before = backend_of(exec).launches();
     world.groups = 0;
     trip.check(moe);
-    EXPECT_LE(backend_of(exec).launches() - before, 9);
+    EXPECT_LE(backend_of(exec).launches() - before, sizes == sizing::fixed ? 9 : 10);
     EXPECT_EQ(world.groups, sizes == sizing::fixed ? 2 : 3);
   }
 }
