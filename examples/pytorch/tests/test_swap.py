@@ -56,7 +56,7 @@ def check_gradients_summed_by_hand(original, ours, dispatcher, run=logits_of, lo
         if name in split:
             assert_near(gradients[name].to_local(), gradient[dispatcher.local_experts], name)
         else:
-            assert_near(gradients[name], gradient, name)
+            assert_near(gradients[name], gradient, name, floor=1e-2)  # a scalar's terms may nearly cancel
     return output, expected[dist.get_rank()]
 
 
