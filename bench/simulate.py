@@ -29,9 +29,8 @@ SWITCH_NODES = 16
 RANK_COUNTS = [16, 32, 64, 128, 256, 512, 1024]
 SCHEMES = ["flat", "rail", "leader"]
 KIB = 1024
-EXPERT_FLOATS = (
-    64 * KIB
-)  # large enough for its bytes to count, and small enough for 1,024 ranks in one process
+# Large enough for its bytes to count, and small enough for 1,024 ranks in one process.
+EXPERT_FLOATS = 64 * KIB
 MOST_BYTES = 1 << 30  # in all ranks' send buffers together: 16 MiB each on 64 ranks
 
 SETTINGS = {
@@ -116,6 +115,7 @@ def print_costs(ranks: int) -> None:
         "the same with a slice on each rail, 1 token": ("shared:1", "rail-allreduce:1"),
         "the same with a slice on each rail, 16 tokens": ("shared:16", "rail-allreduce:16"),
         "one token with fixed sizes for 16, over exact sizes": ("direct-fixed:1", "direct:1"),
+        "the same, if the call gives a bound of 1": ("direct-bounded:1", "direct:1"),
         "a direct one-token step over counts and then rows in plain MPI": ("direct:1", "counts-then-rows:1"),
     }
     replicas = f"replicas:{EXPERT_FLOATS}"

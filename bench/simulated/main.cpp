@@ -27,6 +27,7 @@ struct step_kind {
   dispatch_path path = dispatch_path::planned;
   bool replicas = false;
   bool fixed = false;
+  bool own_bound = false;
 };
 
 /// Each rank also holds an expert of the rank half the job away.
@@ -51,10 +52,12 @@ double time_step(mpi_transport& world, step_kind kind, std::int64_t tokens) {
                                         .sizing = kind.fixed ? sizing::fixed : sizing::exact,
                                         .spare_slots = kind.replicas ? 1 : 0});
   if (kind.replicas) moe.set_placement(with_a_replica_on_each_rank(batch.experts, world.size()));
+  auto chosen = batch.choices();
+  if (kind.own_bound) chosen.max_tokens = tokens;
   const auto dispatch = [&] {
-    if (kind.path == dispatch_path::shared) return moe.dispatch_shared(batch.choices(), batch.input());
-    if (kind.path == dispatch_path::direct) return moe.dispatch(batch.choices(), batch.input());
-    return moe.dispatch(moe.plan(batch.choices()), batch.input());
+    if (kind.path == dispatch_path::shared) return moe.dispatch_shared(chosen, batch.input());
+    if (kind.path == dispatch_path::direct) return moe.dispatch(chosen, batch.input());
+    return moe.dispatch(moe.plan(chosen), batch.input());
   };
   const double time = microseconds_of([&] {
     const inbox<bfloat16> arrived = dispatch();
@@ -164,6 +167,7 @@ void measure(mpi_transport& world, const std::string& work, std::int64_t size) {
       {"planned-replicas", {.replicas = true}},
       {"direct", {.path = dispatch_path::direct}},
       {"direct-fixed", {.path = dispatch_path::direct, .fixed = true}},
+      {"direct-bounded", {.path = dispatch_path::direct, .fixed = true, .own_bound = true}},
       {"shared", {.path = dispatch_path::shared}}};
   const std::map<std::string, algorithm> schemes{{"flat", algorithm::flat},
                                                  {"rail", algorithm::rail},

@@ -2,6 +2,7 @@
 #include <functional>
 
 #include "faults/scene.hpp"
+#include "support/parted_ranks.hpp"
 
 namespace hmoe::test {
 namespace {
@@ -110,6 +111,16 @@ TEST_F(Agreement, RanksInDifferentCallsAllFail) {
   many_at_once(std::ssize(paths) * slips / every, on_gpu ? 1 : 4, [&](std::int64_t index) {
     check_slip(paths[index * every / slips], static_cast<slip>(index * every % slips), index % 3 != 0);
   });
+}
+
+TEST_F(Agreement, RanksOnDifferentPathsFailWithoutTheTimeout) {
+  for (const auto& sizes : {std::vector{4}, {2, 2}}) {
+    for (const auto& [others, last] : pairs_of_paths) {
+      on_ranks(4, [&, others = others, last = last](const executor& exec, thread_transport& world) {
+        expect_parting_found(exec, world, {.topology = topology::from_sizes(sizes)}, others, last);
+      });
+    }
+  }
 }
 
 TEST_F(Agreement, BadInputToAPlanOnOneRankFailsAllAndLeavesItUsable) {

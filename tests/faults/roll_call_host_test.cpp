@@ -17,7 +17,7 @@ class counting_transport : public tapped_transport {
     return tapped_transport::notify(notice);
   }
   bool notify_one(int peer, std::string_view notice) {
-    ++notices_;
+    if (!detail::notice::is_inquiry(notice)) ++notices_;
     return tapped_transport::notify_one(peer, notice);
   }
 

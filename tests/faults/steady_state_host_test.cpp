@@ -64,7 +64,10 @@ void check_steady(const exchange_options& exchange, int steps) {
   std::vector<std::int64_t> readings;
   readings.reserve(2);
   std::barrier read_count(ranks, [&]() noexcept { readings.push_back(allocations); });
-  on_ranks(ranks, [&](const executor& exec, thread_transport& world) {
+  on_ranks(ranks, [&](const executor& exec, thread_transport& inner) {
+    // On a busy machine, a rank could wait long enough to send an inquiry.
+    tapped_transport world(inner);
+    world.addresses_one = false;
     layer_case layer = small_layer(exchange, ranks);
     std::vector<round_trip> trips;
     for (layer.seed = 0; layer.seed < routings; ++layer.seed) trips.emplace_back(exec, layer, world.rank());

@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "support/mpi_job.hpp"
-#include "support/small_layer.hpp"
+#include "support/parted_ranks.hpp"
 #include "support/tapped_transport.hpp"
 
 namespace hmoe::test {
@@ -100,6 +100,24 @@ TEST_F(MpiFailure, BlocksOfDifferentSizesNeverMeet) {
   gentle_barrier();
   EXPECT_EQ(to.read()[(world.rank() == lost ? 0 : lost) * block], 0);
   EXPECT_EQ(to.read()[from.view().size], 0);
+}
+
+TEST_F(MpiFailure, RanksOnDifferentPathsFailWithoutTheTimeout) {
+  for (const auto& [others, last] : pairs_of_paths) {
+    mpi_transport world(MPI_COMM_WORLD);
+    expect_parting_found(exec, world, {.topology = two_nodes()}, others, last);
+  }
+}
+
+TEST_F(MpiFailure, ARankThatIsOnlySlowIsNotTakenForOneInAnotherCall) {
+  mpi_transport world(MPI_COMM_WORLD);
+  const layer_case layer = small_layer({.topology = two_nodes()}, world.size());
+  auto moe = make_dispatcher<float>(exec, world, layer.options);
+  const round_trip trip(exec, layer, world.rank());
+  for (int step = 0; step < 40; ++step) {
+    if (step == 1 && world.rank() == lost) std::this_thread::sleep_for(timeout / 2);
+    trip.check(moe);
+  }
 }
 
 TEST_F(MpiFailure, DisagreementsAndBadIdsLeaveTheTransportUsable) {

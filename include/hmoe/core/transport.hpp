@@ -161,7 +161,7 @@ struct transport_traits {
     return t.notify(notice);
   }
   /// As `notify`, to one other rank. With it, the notices after a failure grow with the ranks, not with their
-  /// square.
+  /// square. A rank that has waited long also uses it to find out whether its peer is in another call.
   static bool notify_one(T& t, int peer, std::string_view notice)
     requires requires { t.notify_one(peer, notice); }
   {

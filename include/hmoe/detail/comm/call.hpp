@@ -71,6 +71,33 @@ struct call {
   }
 };
 
+/// An object's latest calls. Some calls wait for nobody, so ranks that have parted ways may be a few apart.
+class recent_calls {
+ public:
+  void add(const call& latest) { calls_[latest.number % calls_.size()] = latest; }
+
+  /// This rank's call with that one's object and number, if it is remembered.
+  const call* counterpart(const call& other) const {
+    const call& own = calls_[other.number % calls_.size()];
+    return other.number != 0 && own.number == other.number && own.object == other.object ? &own : nullptr;
+  }
+
+  /// The earliest of this rank's calls in whose place the other made a different one.
+  const call* first_unlike(const recent_calls& other) const {
+    const call* first = nullptr;
+    for (const call& theirs : other.calls_) {
+      const call* const own = counterpart(theirs);
+      if (own != nullptr && own->tag() != theirs.tag() && (first == nullptr || own->number < first->number))
+        first = own;
+    }
+    return first;
+  }
+
+ private:
+  /// Enough for the calls of one layer, of which one always waits for the peers.
+  std::array<call, 4> calls_{};
+};
+
 inline std::string describe(const call& which) {
   std::string said = name_of(which.what);
   const bool of_rows = which.plan != 0 || which.what == operation::direct_dispatch ||

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <exception>
@@ -107,6 +108,9 @@ class checked_transport {
     next.number = current_.number + 1;
     next.refused = refused_;
     current_ = next;
+    latest_.add(next);
+    // A rank that is always the last never waits, so its peers' inquiries would pile up.
+    if (size_ > 1 && next.number % calls_between_polls == 0) listen({}, true);
   }
 
   /// This rank is leaving a collective call without having taken part. Unless all do, its next call must not
@@ -179,6 +183,7 @@ class checked_transport {
       if (done()) return;
     }
     time_span charged{0};
+    int inquiries = 0;
     const bool in_time =
         poll_until(timeout_, background_ ? in_background : pace_, done, [&](time_span waited) {
           if (waited - charged < accounting_period && waited <= timeout_) return;
@@ -190,8 +195,8 @@ class checked_transport {
           // Judged by the previous period, since the process may have been stopped in between.
           const bool arrived_late = std::exchange(charged, waited) < timeout_ / 2;
           // Polling for notices also lets MPI flush sends that it has buffered, while we wait on a window.
-          const auto heard = guarded([&] { return transport_->poll_notice(); });
-          if (heard) give_up(stop_reason::heard_another, awaited_, current_, heard, arrived_late);
+          listen(awaited_, arrived_late);
+          if (waited > std::exp2(inquiries) * first_inquiry) inquire(inquiries++);
         });
     if (!in_time) give_up(stop_reason::deadline, awaited_, current_);
   }
@@ -203,6 +208,7 @@ class checked_transport {
     const notice mine{.from = {.rank = rank_,
                                .why = why,
                                .during = during,
+                               .latest = latest_,
                                .timeout = timeout_.count(),
                                .arrived_late = arrived_late},
                       .awaited = awaited,
@@ -267,12 +273,35 @@ class checked_transport {
   static constexpr int eager_polls = 8;
   /// How often a wait charges its time to peers and listens for a roll call.
   static constexpr time_span accounting_period{200e-6};
+  /// Ranks in different calls may send each other nothing that either can match. So one that has waited this
+  /// long, which is far longer than a step, shows an awaited peer its calls, and again at doubling times.
+  static constexpr time_span first_inquiry{0.25};
+  /// A poll then costs under a hundredth of the calls.
+  static constexpr int calls_between_polls = 64;
   /// After two seconds a sleep's delay no longer matters. Each waking takes the core from the experts, so
   /// sleeps grow with the wait, but never so far that a socket's buffer runs dry.
   static constexpr backoff in_foreground{
       .yielding = time_span{2}, .sleep_share = 0.25, .longest_sleep = time_span{1e-3}};
   static constexpr backoff in_background{time_span{0}, in_foreground.sleep_share,
                                          in_foreground.longest_sleep};
+
+  void inquire(int earlier) {
+    // An idle server's waits are meant to be long.
+    if (awaited_.empty() || current_.number == 0 || current_.what == operation::wait_for_work) return;
+    notice mine{
+        .from = {.rank = rank_, .why = stop_reason::inquiry, .latest = latest_}, .awaited = {}, .cause = {}};
+    guarded([&] { transport_->notify_one(awaited_[(rank_ + earlier) % awaited_.size()], mine.encode()); });
+  }
+
+  /// Gives up if a peer has, or shows that it has made other calls.
+  void listen(const std::vector<int>& awaited, bool arrived_late) {
+    while (const auto heard = guarded([&] { return transport_->poll_notice(); })) {
+      if (!notice::is_inquiry(*heard))
+        give_up(stop_reason::heard_another, awaited, current_, heard, arrived_late);
+      if (latest_.first_unlike(notice::decode(*heard).from.latest) != nullptr)
+        give_up(stop_reason::mismatch, awaited, current_);
+    }
+  }
 
   batch prepared() const {
     return {wire_.sends,
@@ -377,6 +406,7 @@ class checked_transport {
   backoff pace_ = in_foreground;
   topology nodes_;
   call current_;
+  recent_calls latest_;
   std::uint64_t refused_ = 0;
   bool background_ = false;
   bool batch_in_flight_ = false;

@@ -89,6 +89,7 @@ class roll_call {
   notice conclude() const { return verdict_builder(answers_, nodes_, peers_.size(), self_, held_).build(); }
 
   void hear(const std::string& bytes) {
+    if (notice::is_inquiry(bytes)) return;
     notice heard = notice::decode(bytes);
     if (heard.from.why == stop_reason::verdict) {
       if (!verdict_) verdict_ = std::move(heard);

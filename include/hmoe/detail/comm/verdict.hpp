@@ -100,7 +100,7 @@ class verdict_builder {
   }
 
   bool calls_differ() const {
-    if (first_with(stop_reason::mismatch) != nullptr) return true;
+    if (first_with(stop_reason::mismatch) != nullptr || first_difference() != nullptr) return true;
     // A rank may be ahead of another without fault, but one number of one object is one call.
     std::map<std::uint64_t, std::uint64_t> tag_of_number;
     std::set<std::uint64_t> objects;
@@ -112,11 +112,23 @@ class verdict_builder {
     });
   }
 
+  /// This rank's call at which another parted ways with it, if both remember that.
+  const call* first_difference() const {
+    const call* first = nullptr;
+    for (const auto& [rank, answer] : answers_) {
+      const call* const unlike = mine().from.latest.first_unlike(answer.from.latest);
+      if (unlike != nullptr && (first == nullptr || unlike->number < first->number)) first = unlike;
+    }
+    return first;
+  }
+
   std::string disagreement() const {
     std::map<int, std::string> calls;
     std::map<std::string, call> first_alike;
+    const call* const parting = first_difference();
     for (const auto& [rank, answer] : answers_) {
-      const call& during = answer.from.during;
+      const call* const made = parting == nullptr ? nullptr : answer.from.latest.counterpart(*parting);
+      const call& during = made == nullptr ? answer.from.during : *made;
       calls[rank] = text(describe(during), " (call ", during.number, ")");
       const call& first = first_alike.try_emplace(calls[rank], during).first->second;
       if (first.object != during.object)

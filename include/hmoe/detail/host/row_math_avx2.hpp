@@ -161,9 +161,11 @@ HMOE_DETAIL_AVX2 void sum_rows(const term* terms, int count, std::int64_t width,
         add_term<float>(sums, terms[i], first);
       else
         add_term<T, alternates>(sums, terms[i], first);
-      if (Kind != sum_kind::by_runs || !terms[i].ends_run) continue;
-      total.add_as<partial_sum<T>>(sums);
-      sums = lanes::all(sum_start);
+      if constexpr (Kind == sum_kind::by_runs) {
+        if (!terms[i].ends_run) continue;
+        total.add_as<partial_sum<T>>(sums);
+        sums = lanes::all(sum_start);
+      }
     }
     if constexpr (Kind == sum_kind::by_runs) sums = total;
     if constexpr (alternates)

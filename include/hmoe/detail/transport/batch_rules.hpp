@@ -16,6 +16,7 @@
 
 #include <hmoe/detail/comm/any_transport.hpp>
 #include <hmoe/detail/comm/guarded_memory.hpp>
+#include <hmoe/detail/comm/notice.hpp>
 #include <hmoe/detail/core/deadline.hpp>
 #include <hmoe/detail/transport/marked_batch.hpp>
 
@@ -244,6 +245,13 @@ class batch_rules {
     }
   }
 
+  /// An inquiry may be left from a long wait of the transport's earlier users.
+  std::optional<std::string> next_notice() {
+    std::optional<std::string> heard = world_.poll_notice();
+    while (heard && notice::is_inquiry(*heard)) heard = world_.poll_notice();
+    return heard;
+  }
+
   std::string pass_notices() {
     const auto notice_of = [](int rank) { return text("from", '\0', rank, std::string(many, '\xFF')); };
     const bool sent = world_.notify(notice_of(rank_));
@@ -253,7 +261,7 @@ class batch_rules {
     }
     std::string wrong;
     const auto listen = [&] {
-      const std::optional<std::string> heard = world_.poll_notice();
+      const std::optional<std::string> heard = next_notice();
       if (heard && missing.erase(*heard) == 0)
         wrong = "a notice came twice, changed, or from the rank itself.";
       return missing.empty() || !wrong.empty();
@@ -267,10 +275,10 @@ class batch_rules {
   std::string pass_one_notice() {
     const bool sent = world_.notify_one(next(), text("for ", next()));
     std::optional<std::string> heard;
-    if (sent) poll_for(timeout_, [&] { return (heard = world_.poll_notice()).has_value(); });
+    if (sent) poll_for(timeout_, [&] { return (heard = next_notice()).has_value(); });
     if (!all_share(sent ? 1 : 0)) return "notify_one succeeded on some ranks only.";
     if (sent && heard != text("for ", rank_)) return "its notice never came, or another rank's did.";
-    return world_.poll_notice() ? "a second notice came." : "";
+    return next_notice() ? "a second notice came." : "";
   }
 
   any_transport& world_;

@@ -180,13 +180,14 @@ class mpi_channel {
     }
   }
 
-  /// Frees the communicator once every rank has let go of it unharmed. Gives whether nothing is left to do.
+  /// Frees the communicator once every rank has let go of it unharmed, and has had its notices received.
+  /// Gives whether nothing is left to do.
   bool close() {
+    if (!strays_.empty()) return false;
     if (!closing_) {
       closing_.emplace();
       if (!failed_) check_mpi(MPI_Ibarrier(comm_, &all_closed_.handle), "MPI_Ibarrier");
     }
-    if (!strays_.empty()) return false;
     if (failed_ || !request_done(all_closed_)) return closing_->elapsed() > longest_closing;
     if (comm_ != MPI_COMM_NULL) MPI_Comm_free(&comm_);
     return true;

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include <hmoe/detail/comm/notice.hpp>
 #include <hmoe/detail/transport/mpi_channel.hpp>
 
 namespace hmoe::detail {
@@ -45,16 +46,20 @@ class mpi_notices {
   }
 
  private:
-  bool send(int first_peer, int last_peer, std::string_view notice) {
+  bool send(int first_peer, int last_peer, std::string_view bytes) {
     if (!mpi_running()) return false;
-    const auto kept = std::make_shared<const std::string>(prefix_ + std::string(notice));
+    const auto kept = std::make_shared<const std::string>(prefix_ + std::string(bytes));
     const auto lock = lock_mpi();
-    channel_->mark_failed();  // nobody may ever receive it
+    // Nobody may ever receive a notice. But a job goes on after an inquiry, so the channel awaits its
+    // receipt.
+    const bool healthy = notice::is_inquiry(bytes);
+    if (!healthy) channel_->mark_failed();
+    const auto post = healthy ? MPI_Issend : MPI_Isend;
     for (int peer = first_peer; peer < last_peer; ++peer) {
       MPI_Request request = MPI_REQUEST_NULL;
       if (peer != rank_ &&
-          MPI_Isend(kept->data(), static_cast<int>(kept->size()), MPI_BYTE, ranks_[peer],
-                    channel_->tags().notices(!prefix_.empty()), channel_->comm(), &request) == MPI_SUCCESS) {
+          post(kept->data(), static_cast<int>(kept->size()), MPI_BYTE, ranks_[peer],
+               channel_->tags().notices(!prefix_.empty()), channel_->comm(), &request) == MPI_SUCCESS) {
         channel_->keep(request, kept);
       }
     }

@@ -121,11 +121,11 @@ class thread_endpoint {
     return true;
   }
 
-  bool notify_one(int peer, std::string_view notice) {
+  bool notify_one(int peer, std::string_view bytes) {
     int nobody = -1;
-    shared().first_to_notify.compare_exchange_strong(nobody, rank_);
+    if (!notice::is_inquiry(bytes)) shared().first_to_notify.compare_exchange_strong(nobody, rank_);
     const std::lock_guard lock(posted_by(peer).notice_mutex);
-    if (peer != rank_) posted_by(peer).notices.emplace_back(notice);
+    if (peer != rank_) posted_by(peer).notices.emplace_back(bytes);
     return true;
   }
 
