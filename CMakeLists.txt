@@ -6,7 +6,7 @@ list(JOIN hmoe_version "." hmoe_version)
 project(hmoe VERSION ${hmoe_version} LANGUAGES CXX
   DESCRIPTION "Moves tokens to Mixture-of-Experts experts and back")
 
-foreach(backend MPI CUDA NCCL)
+foreach(backend MPI UCX CUDA NCCL)
   set(HMOE_WITH_${backend} AUTO CACHE STRING "Use ${backend}: ON (required), OFF or AUTO (where found)")
   set_property(CACHE HMOE_WITH_${backend} PROPERTY STRINGS AUTO ON OFF)
 endforeach()

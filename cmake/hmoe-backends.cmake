@@ -1,4 +1,4 @@
-# Finds the optional backends, and sets hmoe_has_MPI, hmoe_has_CUDA and hmoe_has_NCCL.
+# Finds the optional backends, and sets hmoe_has_MPI, hmoe_has_UCX, hmoe_has_CUDA and hmoe_has_NCCL.
 
 function(hmoe_settle backend found remedy)
   if(HMOE_WITH_${backend} AND found)
@@ -18,6 +18,11 @@ if(HMOE_WITH_MPI)
   find_package(MPI QUIET COMPONENTS CXX)
 endif()
 hmoe_settle(MPI "${MPI_CXX_FOUND}" "install libopenmpi-dev, or set MPI_CXX_COMPILER")
+
+if(HMOE_WITH_UCX)
+  find_package(UCX ${hmoe_least_ucx} MODULE QUIET)
+endif()
+hmoe_settle(UCX "${UCX_FOUND}" "it needs UCX ${hmoe_least_ucx} or newer, from libucx-dev or UCX_ROOT")
 
 set(hmoe_cuda_works FALSE)
 set(hmoe_cuda_trouble "")
@@ -52,4 +57,4 @@ if(HMOE_WITH_NCCL AND hmoe_has_CUDA AND NCCL_VERSION AND NOT hmoe_has_NCCL)
   message(STATUS "hmoe: leaving out NCCL ${NCCL_VERSION}, which is older than ${hmoe_least_nccl}.")
 endif()
 
-message(STATUS "hmoe ${PROJECT_VERSION}: MPI ${hmoe_has_MPI}, CUDA ${hmoe_has_CUDA}, NCCL ${hmoe_has_NCCL}")
+message(STATUS "hmoe ${PROJECT_VERSION}: MPI ${hmoe_has_MPI}, UCX ${hmoe_has_UCX}, CUDA ${hmoe_has_CUDA}, NCCL ${hmoe_has_NCCL}")

@@ -1,4 +1,4 @@
-# find_package(hmoe [COMPONENTS mpi cuda nccl compiled compiled_cuda]) defines hmoe::hmoe, hmoe::compiled, and hmoe::NAME for
+# find_package(hmoe [COMPONENTS mpi ucx cuda nccl compiled compiled_cuda]) defines hmoe::hmoe, hmoe::compiled, and hmoe::NAME for
 # each component.
 
 include(CMakeFindDependencyMacro)
@@ -15,14 +15,18 @@ if(hmoe_FIND_COMPONENTS MATCHES "cuda|nccl")
   find_package(CUDAToolkit ${hmoe_least_cuda} QUIET)
   set(hmoe_cuda_FOUND ${CUDAToolkit_FOUND})
 endif()
+list(PREPEND CMAKE_MODULE_PATH "${CMAKE_CURRENT_LIST_DIR}")
+if("ucx" IN_LIST hmoe_FIND_COMPONENTS)
+  find_package(UCX ${hmoe_least_ucx} MODULE QUIET)
+  set(hmoe_ucx_FOUND ${UCX_FOUND})
+endif()
 if("nccl" IN_LIST hmoe_FIND_COMPONENTS AND hmoe_cuda_FOUND)
-  list(PREPEND CMAKE_MODULE_PATH "${CMAKE_CURRENT_LIST_DIR}")
   find_package(NCCL ${hmoe_least_nccl} MODULE QUIET)
-  list(POP_FRONT CMAKE_MODULE_PATH)
   set(hmoe_nccl_FOUND ${NCCL_FOUND})
 endif()
+list(POP_FRONT CMAKE_MODULE_PATH)
 
-foreach(hmoe_component mpi cuda nccl)
+foreach(hmoe_component mpi ucx cuda nccl)
   if(hmoe_${hmoe_component}_FOUND)
     include("${CMAKE_CURRENT_LIST_DIR}/hmoe-${hmoe_component}-target.cmake")
   endif()
@@ -41,7 +45,8 @@ foreach(hmoe_component IN LISTS hmoe_FIND_COMPONENTS)
   if(hmoe_FIND_REQUIRED_${hmoe_component} AND NOT hmoe_${hmoe_component}_FOUND)
     set(hmoe_FOUND FALSE)
     string(CONCAT hmoe_NOT_FOUND_MESSAGE "The component \"${hmoe_component}\" is not available. "
-      "mpi needs MPI (MPI_CXX_COMPILER), cuda needs CUDA ${hmoe_least_cuda} or newer (CUDAToolkit_ROOT), "
+      "mpi needs MPI (MPI_CXX_COMPILER), ucx needs UCX ${hmoe_least_ucx} or newer (UCX_ROOT), "
+      "cuda needs CUDA ${hmoe_least_cuda} or newer (CUDAToolkit_ROOT), "
       "nccl needs CUDA and NCCL ${hmoe_least_nccl} or newer (NCCL_ROOT), compiled needs nothing, "
       "and compiled_cuda needs cuda, and CUDA among the project's languages. There are no others.")
   endif()

@@ -1,7 +1,7 @@
-# The four public targets. All are defined, so that an installed package serves backends that the installing
+# The five public targets. All are defined, so that an installed package serves backends that the installing
 # machine lacked, but only those that work here get their hmoe:: name.
 
-foreach(component hmoe mpi cuda nccl)
+foreach(component hmoe mpi ucx cuda nccl)
   add_library(hmoe_${component} INTERFACE)
   set_target_properties(hmoe_${component} PROPERTIES EXPORT_NAME ${component})
   string(TOUPPER ${component} backend)
@@ -19,6 +19,8 @@ target_compile_options(hmoe_hmoe INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20
 
 target_link_libraries(hmoe_mpi INTERFACE hmoe_hmoe MPI::MPI_CXX)
 target_compile_definitions(hmoe_mpi INTERFACE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
+
+target_link_libraries(hmoe_ucx INTERFACE hmoe_hmoe UCX::UCX)
 
 # The shared runtime, unless the user's target asks for the static one.
 set(hmoe_wants_static $<STREQUAL:$<UPPER_CASE:$<TARGET_PROPERTY:CUDA_RUNTIME_LIBRARY>>,STATIC>)

@@ -44,7 +44,7 @@ if(HMOE_SANITIZE)
   target_link_options(hmoe_checks INTERFACE -fsanitize=${HMOE_SANITIZE})
 endif()
 
-# Links the named backends (MPI, CUDA, NCCL) that were found, and defines each HMOE_WITH_ macro as 0 or 1.
+# Links the named backends (MPI, UCX, CUDA, NCCL) that were found, and defines each HMOE_WITH_ macro as 0 or 1.
 # The target links the compiled libraries, unless HEADER_ONLY is among the names. CUDA sources get the calling folder's
 # hmoe_gpu_flags.
 function(hmoe_use target)
@@ -56,7 +56,7 @@ function(hmoe_use target)
       target_link_libraries(${target} PRIVATE hmoe::compiled_cuda)
     endif()
   endif()
-  foreach(backend MPI CUDA NCCL)
+  foreach(backend MPI UCX CUDA NCCL)
     if(backend IN_LIST ARGN AND hmoe_has_${backend})
       string(TOLOWER ${backend} component)
       target_link_libraries(${target} PRIVATE hmoe::${component})

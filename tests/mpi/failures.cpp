@@ -7,6 +7,7 @@
 #include "support/mpi_job.hpp"
 #include "support/parted_ranks.hpp"
 #include "support/tapped_transport.hpp"
+#include "support/transport_faults.hpp"
 
 namespace hmoe::test {
 namespace {
@@ -40,18 +41,9 @@ class MpiFailure : public testing::Test {
 };
 
 TEST_F(MpiFailure, ARankThatNeverCallsIsNamedThroughWindows) {
-  const layer_case layer = small_layer({.timeout = timeout}, world_size());
-  const round_trip trip(exec, layer, world_rank());
   mpi_transport world(MPI_COMM_WORLD);
-  auto moe = make_dispatcher<float>(exec, world, layer.options);
-  const plan made = moe.plan(trip.inputs.chosen());
-  if (world.rank() == lost) return;
-  const detail::stopwatch watch;
-  const std::string blame = "1.5 s for rank 1 (node " + detail::host_name() + ") in dispatch";
-  EXPECT_TRUE(fails_with(errc::timeout, {blame}, [&] { moe.dispatch(made, trip.inputs.x.view()); }));
-  EXPECT_LT(watch.elapsed(), timeout + grace);
-  EXPECT_TRUE(fails_with(errc::poisoned, {blame}, [&] { trip.check(moe); }));
-  rebuild_without_the_lost_rank();
+  check_absent_rank_is_named(world, lost);
+  if (world.rank() != lost) rebuild_without_the_lost_rank();
 }
 
 TEST_F(MpiFailure, ARelayThatStopsHalfwayIsNamedAndItsLateMessagesHarmNobody) {
@@ -111,13 +103,7 @@ TEST_F(MpiFailure, RanksOnDifferentPathsFailWithoutTheTimeout) {
 
 TEST_F(MpiFailure, ARankThatIsOnlySlowIsNotTakenForOneInAnotherCall) {
   mpi_transport world(MPI_COMM_WORLD);
-  const layer_case layer = small_layer({.topology = two_nodes()}, world.size());
-  auto moe = make_dispatcher<float>(exec, world, layer.options);
-  const round_trip trip(exec, layer, world.rank());
-  for (int step = 0; step < 40; ++step) {
-    if (step == 1 && world.rank() == lost) std::this_thread::sleep_for(timeout / 2);
-    trip.check(moe);
-  }
+  check_slow_rank_is_awaited(world, two_nodes(), lost);
 }
 
 TEST_F(MpiFailure, DisagreementsAndBadIdsLeaveTheTransportUsable) {

@@ -9,6 +9,7 @@
 #include "support/mpi_job.hpp"
 #include "support/served_layer.hpp"
 #include "support/tapped_transport.hpp"
+#include "support/transport_faults.hpp"
 
 namespace hmoe::test {
 namespace {
@@ -172,29 +173,8 @@ TEST_F(LatePeer, OnlyThePagesOfUnfinishedMessagesStayInMemory) {
 
 TEST(MpiRecovery, TheSameMembersGoOnAfterAStallAndFewerAfterALoss) {
   if (world_size() != 3) GTEST_SKIP() << "runs on three ranks";
-  constexpr detail::time_span timeout{1};
-  const executor exec;
-  const layer_case whole = small_layer({.timeout = timeout, .windows = false}, 3, 4096);
-  const layer_case smaller = small_layer({.windows = false}, 2, 4096);
   mpi_transport job(MPI_COMM_WORLD);
-  std::vector<int> sizes;
-  const auto serve = [&](mpi_transport& world, job_state& /*state*/) {
-    sizes.push_back(world.size());
-    const layer_case& layer = world.size() == 3 ? whole : smaller;
-    const round_trip trip(exec, layer, world.rank());
-    auto moe = make_dispatcher<float>(exec, world, layer.options);
-    const plan made = moe.plan(trip.inputs.chosen());
-    if (job.rank() == 0 && sizes.size() == 1) std::this_thread::sleep_for(timeout * 1.3);
-    if (job.rank() == 0 && sizes.size() == 2) throw std::domain_error("it leaves");
-    moe.dispatch(made, trip.inputs.x.view());
-    trip.check(moe);
-  };
-  if (job.rank() == 0) {
-    EXPECT_THROW(run_with_recovery(job, {.timeout = timeout}, serve), std::domain_error);
-  } else {
-    EXPECT_EQ(run_with_recovery(job, {.timeout = timeout}, serve), std::vector{0});
-    EXPECT_EQ(sizes, (std::vector{3, 3, 2}));
-  }
+  check_stall_and_loss(job);
   gentle_barrier();
 }
 

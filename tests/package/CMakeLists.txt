@@ -63,6 +63,13 @@ if(WITH_MPI)
   add_test(NAME ranks COMMAND ${MPIEXEC_EXECUTABLE} -n 2 $<TARGET_FILE:ranks>)
 endif()
 
+if(WITH_UCX)
+  find_package(hmoe REQUIRED COMPONENTS ucx)
+  add_executable(ucx ucx_alone.cpp)
+  target_link_libraries(ucx PRIVATE hmoe::ucx)
+  add_test(NAME ucx COMMAND ucx)
+endif()
+
 if(WITH_NCCL)
   find_package(hmoe REQUIRED COMPONENTS cuda nccl)
   # Since glibc 2.34 a program links without libdl, so linking here would not show that it is missing.

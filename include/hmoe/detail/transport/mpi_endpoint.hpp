@@ -14,6 +14,7 @@
 #include <vector>
 
 #include <hmoe/core/transport.hpp>
+#include <hmoe/detail/transport/late_messages.hpp>
 #include <hmoe/detail/transport/mpi_duplicate.hpp>
 #include <hmoe/detail/transport/mpi_open_sizes.hpp>
 #include <hmoe/detail/values/members.hpp>
@@ -105,15 +106,7 @@ class mpi_endpoint {
     return late_.empty();
   }
 
-  std::function<byte_spans()> late_memory() const {
-    return [late = late_] {
-      byte_spans touched;
-      for (const late_message& message : late) {
-        if (!message.request.expired()) touched.push_back(message.memory);
-      }
-      return touched;
-    };
-  }
+  std::function<byte_spans()> late_memory() const { return list_late_memory(late_); }
 
   bool notify(std::string_view notice) { return notices_.notify(notice); }
   bool notify_one(int peer, std::string_view notice) { return notices_.notify_one(peer, notice); }
@@ -125,11 +118,6 @@ class mpi_endpoint {
   static constexpr std::int64_t eager_bytes = std::int64_t{63} << 10;
   /// Ranks that destroy together are within this of each other.
   static constexpr time_span closing_wait{0.1};
-
-  struct late_message {
-    std::span<const std::byte> memory;
-    std::weak_ptr<const void> request;  // the channel holds it until the request ends
-  };
 
   const member_list* members() const { return members_ ? &*members_ : nullptr; }
 
