@@ -3,9 +3,11 @@
 
     kill_a_rank.py --mpirun mpirun -- build/default/examples/mpi_serving
     kill_a_rank.py --layout 2,2 --kill 2 --then-kill 0 3.0 -- build/default/examples/mpi_serving
+    kill_a_rank.py --ucx --restart --kill 2 0 -- build/default/examples/ucx_serving
     kill_a_rank.py -- python examples/pytorch/serve.py
 
 It exits 1 unless every survivor gives right outputs to the end, and the job then ends well.
+With --restart the job has no last step, and is stopped once the last restarted rank serves.
 """
 
 import argparse
@@ -14,11 +16,12 @@ import os
 import random
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 SKIPPED = 125  # as the tests report it
@@ -89,6 +92,14 @@ class Job:
         self.signal(rank, signal.SIGCONT)
         self.await_recovery(f"Rank {rank} stopped for {seconds:g} s", stopped)
 
+    def restart(self, ranks: list[int], start: Callable[[int], None]) -> None:
+        """One at a time, so that the number of members is known. Rank 0 lets the others in."""
+        for rank in sorted(ranks):
+            started = time.monotonic()
+            start(rank)
+            self.processes[rank] = 0  # until it says
+            self.await_recovery(f"Rank {rank} restarted", started)
+
     def await_recovery(self, fault: str, since: float) -> None:
         self._last_kill = len(self._said)
         self.await_all(rf"step \d+ on {len(self.processes)} ranks is right", self.processes)
@@ -100,6 +111,8 @@ class Job:
 def read_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--mpirun", help="Open MPI 4's launcher; without it the command starts its own ranks")
+    parser.add_argument("--ucx", action="store_true", help="starts each rank with an address, on loopback")
+    parser.add_argument("--restart", action="store_true", help="with --ucx, starts each killed rank again")
     parser.add_argument("--ranks", type=int, default=4)
     parser.add_argument("--layout", help="runs the ranks on these nodes of vcluster instead, such as 2,2")
     parser.add_argument("--stop", type=float, nargs=2, metavar=("RANK", "SECONDS"), help="before any kill")
@@ -112,6 +125,8 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("--verbose", action="store_true", help="shows the job's output")
     parser.add_argument("command", nargs="+")
     given = parser.parse_args()
+    if given.restart and not given.ucx:
+        parser.error("--restart needs --ucx")
     if given.layout:
         given.ranks = sum(map(int, given.layout.split(",")))
     return given
@@ -137,8 +152,63 @@ def command_for(given: argparse.Namespace) -> list[str]:
     return [*launcher, str(HERE / "hmoe-survivable"), *given.command, str(given.steps), str(given.timeout)]
 
 
-def main() -> None:
-    given = read_arguments()
+def cause_faults(job: Job, given: argparse.Namespace, start_again: Callable[[int], None] | None) -> None:
+    job.await_all(r"step 1 on \d+ ranks is right", range(given.ranks))
+    if given.stop:
+        job.stop(int(given.stop[0]), given.stop[1])
+    for rank in given.kill:
+        job.kill(rank, given.then_kill if rank == given.kill[-1] else None)
+        if start_again:
+            job.restart([lost for lost in range(given.ranks) if lost not in job.processes], start_again)
+    if not start_again:
+        job.await_all(rf"step {given.steps} on {len(job.processes)} ranks is right", job.processes)
+
+
+def run_without_launcher(given: argparse.Namespace) -> None:
+    from_ranks, to_us = os.pipe()
+    started: dict[int, subprocess.Popen[bytes]] = {}
+
+    def start(rank: int) -> None:
+        if rank in started:
+            started[rank].wait()  # its port is free only then
+        words = [address, rank, given.ranks, sys.maxsize if given.restart else given.steps, given.timeout]
+        started[rank] = subprocess.Popen(
+            [*given.command, *map(str, words)],
+            stdout=to_us,
+            stderr=to_us,
+            env={**os.environ, "UCX_NET_DEVICES": "lo"},
+        )
+        threading.Thread(target=watch, args=[started[rank]], daemon=True).start()
+
+    def watch(process: subprocess.Popen[bytes]) -> None:
+        if process.wait() not in (0, -signal.SIGKILL):
+            os.write(to_us, b"WRONG: a rank has failed.\n")
+
+    def end_all() -> None:
+        for process in started.values():
+            process.kill()
+            process.wait()
+
+    with socket.socket() as reservation, open(from_ranks) as lines:
+        # Bound but not listening, it keeps the port from all but rank 0.
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{reservation.getsockname()[1]}"
+        deadline = threading.Timer(JOB_SECONDS, os.write, [to_us, b"WRONG: the job took too long.\n"])
+        deadline.start()
+        try:
+            for rank in range(given.ranks):
+                start(rank)
+            job = Job(os.getpid(), lines, given.verbose)
+            cause_faults(job, given, start if given.restart else None)
+            if not given.restart:
+                sys.exit(any(started[rank].wait(JOB_SECONDS) for rank in job.processes))
+        finally:
+            deadline.cancel()
+            end_all()
+
+
+def run_with_launcher(given: argparse.Namespace) -> None:
     with subprocess.Popen(
         command_for(given), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as launcher:
@@ -146,19 +216,18 @@ def main() -> None:
         deadline = threading.Timer(JOB_SECONDS, launcher.terminate)
         deadline.start()
         try:
-            job = Job(launcher.pid, launcher.stdout, given.verbose)
-            job.await_all(r"step 1 on \d+ ranks is right", range(given.ranks))
-            if given.stop:
-                job.stop(int(given.stop[0]), given.stop[1])
-            for rank in given.kill:
-                job.kill(rank, given.then_kill if rank == given.kill[-1] else None)
-            job.await_all(rf"step {given.steps} on {len(job.processes)} ranks is right", job.processes)
+            cause_faults(Job(launcher.pid, launcher.stdout, given.verbose), given, None)
             launcher.communicate()
             if given.mpirun or given.layout:
                 sys.exit(launcher.returncode)
         finally:
             deadline.cancel()
             launcher.terminate()  # which ends its ranks
+
+
+def main() -> None:
+    given = read_arguments()
+    (run_without_launcher if given.ucx else run_with_launcher)(given)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,9 @@ foreach(source IN LISTS sources)
   if(name MATCHES "^nccl_")
     list(APPEND needs NCCL)
   endif()
+  if(name MATCHES "^ucx_")
+    list(APPEND needs UCX)
+  endif()
 
   set(possible TRUE)
   foreach(backend IN LISTS needs)
@@ -34,7 +37,10 @@ foreach(source IN LISTS sources)
   if(name MATCHES "^nccl_")
     target_link_libraries(hmoe-example-${name} PRIVATE CUDA::cublas)
   endif()
-  hmoe_add_run(example.${name} LABELS example ${label} ${launch} COMMAND $<TARGET_FILE:hmoe-example-${name}>)
+  # Those of UCX take an address, and so a script below starts them.
+  if(NOT UCX IN_LIST needs)
+    hmoe_add_run(example.${name} LABELS example ${label} ${launch} COMMAND $<TARGET_FILE:hmoe-example-${name}>)
+  endif()
 endforeach()
 
 find_package(Python3 QUIET COMPONENTS Interpreter)
@@ -42,4 +48,9 @@ if(TARGET hmoe-example-mpi_serving AND Python3_FOUND)
   hmoe_add_run(example.mpi_serving.killed LABELS example host
     COMMAND ${PROJECT_SOURCE_DIR}/cmake/mpi-env ${Python3_EXECUTABLE} ${PROJECT_SOURCE_DIR}/bench/kill_a_rank.py
             --mpirun ${MPIEXEC_EXECUTABLE} --stop 1 2.5 -- $<TARGET_FILE:hmoe-example-mpi_serving>)
+endif()
+if(TARGET hmoe-example-ucx_serving AND Python3_FOUND)
+  hmoe_add_run(example.ucx_serving.restarted LABELS example host
+    COMMAND ${Python3_EXECUTABLE} ${PROJECT_SOURCE_DIR}/bench/kill_a_rank.py
+            --ucx --restart --kill 2 0 -- $<TARGET_FILE:hmoe-example-ucx_serving>)
 endif()
