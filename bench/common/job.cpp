@@ -1,6 +1,7 @@
 #include "common/job.hpp"
 
 #include <numeric>
+#include <span>
 
 namespace hmoe::bench {
 
@@ -23,6 +24,16 @@ rank_context::rank_context(const job_settings& settings, transport_pointer contr
       nodes_(settings.layout.empty() ? control_.topology() : topology::from_sizes(settings.layout)) {
   if (nodes_.ranks() != size())
     refuse("--layout adds up to ", nodes_.ranks(), " ranks, but the job has ", size(), ".");
+#if HMOE_WITH_UCX
+  if (settings.transport != "ucx") return;
+  const auto all_gather = [&](std::span<const std::byte> mine, std::span<std::byte> all) {
+    control_.all_gather(vector_view{mine.data(), std::ssize(mine)}, vector_view{all.data(), std::ssize(all)});
+  };
+  const auto ucx = std::make_shared<ucx_transport>(all_gather, rank(), size(),
+                                                   ucx_options{.timeout = time_span(settings.timeout)});
+  data_ = ucx.get();
+  own_transport_ = ucx;
+#endif
 }
 
 exchange_options rank_context::exchange(algorithm scheme) const {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <string>
 #include <variant>
 #include <vector>
@@ -10,6 +11,9 @@
 #include <hmoe/hmoe.hpp>
 #if HMOE_WITH_MPI
 #include <hmoe/transport/mpi.hpp>
+#endif
+#if HMOE_WITH_UCX
+#include <hmoe/transport/ucx.hpp>
 #endif
 #if HMOE_WITH_NCCL
 #include <hmoe/transport/nccl.hpp>
@@ -41,6 +45,7 @@ struct job_settings {
   std::vector<std::string> command;
 
   bool on_gpu() const { return device == "cuda"; }
+  bool ranks_are_threads() const { return ranks > 0 && transport != "nccl"; }
 };
 
 /// Of `flat`, `leader`, `rail` or `auto`.
@@ -51,6 +56,10 @@ using transport_pointer = std::variant<thread_transport*
                                        ,
                                        mpi_transport*
 #endif
+#if HMOE_WITH_UCX
+                                       ,
+                                       ucx_transport*
+#endif
 #if HMOE_WITH_NCCL
                                        ,
                                        nccl_transport*
@@ -60,7 +69,8 @@ using transport_pointer = std::variant<thread_transport*
 /// One rank of a running tool. With `--device cuda`, its GPU is current.
 class rank_context {
  public:
-  /// Collective. `control` carries the tool's own barriers and gathers, and `data` what is measured.
+  /// Collective. `control` carries the tool's own barriers and gathers, and `data` what is measured, unless
+  /// that is to go through UCX.
   rank_context(const job_settings& settings, transport_pointer control, transport_pointer data);
 
   const job_settings& settings() const { return settings_; }
@@ -105,6 +115,7 @@ class rank_context {
   const job_settings& settings_;
   communicator<host_executor> control_;
   transport_pointer data_;
+  std::shared_ptr<void> own_transport_;
   topology nodes_;
   link_costs costs_;
 };

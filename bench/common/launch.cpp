@@ -99,7 +99,7 @@ int launch_threads(const job_settings& settings, const rank_main& body) {
 
 int launch(const job_settings& settings, const rank_main& body) {
   if (settings.ranks == 0) return launch_mpi(settings, body);
-  return settings.transport == "threads" ? launch_threads(settings, body) : launch_processes(settings, body);
+  return settings.ranks_are_threads() ? launch_threads(settings, body) : launch_processes(settings, body);
 }
 
 }  // namespace hmoe::bench

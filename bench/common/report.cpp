@@ -76,6 +76,9 @@ json versions() {
   MPI_Get_library_version(mpi.data(), &number);
   all["mpi"] = mpi.substr(0, mpi.find_first_of(std::string_view(",\n\0", 3)));
 #endif
+#if HMOE_WITH_UCX
+  all["ucx"] = ucp_get_version_string();
+#endif
 #if HMOE_WITH_CUDA
   all["cuda"] = CUDART_VERSION;
   if (cudaDriverGetVersion(&number) == cudaSuccess) all["driver"] = number;

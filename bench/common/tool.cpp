@@ -23,6 +23,7 @@ void require_built_in(const job_settings& job) {
   };
   if (job.on_gpu() && !HMOE_WITH_CUDA) lacks("CUDA", "--device host with --transport mpi or threads");
   if (job.transport == "nccl" && !HMOE_WITH_NCCL) lacks("NCCL", "--transport mpi or threads");
+  if (job.transport == "ucx" && !HMOE_WITH_UCX) lacks("UCX", "--transport mpi or threads");
   if (job.ranks == 0 && !HMOE_WITH_MPI) lacks("MPI", "--transport threads --ranks N");
 }
 
@@ -84,7 +85,7 @@ tool::tool(const std::string& name, const std::string& description,
   algorithms.insert(algorithms.end(), more_algorithms.begin(), more_algorithms.end());
   app_.set_version_flag("--version", name + " " + library_version());
   app_.add_option("--transport", settings_.transport, "How bytes move; mpi is started by mpirun")
-      ->check(CLI::IsMember({"mpi", "threads", "nccl"}))
+      ->check(CLI::IsMember({"mpi", "threads", "nccl", "ucx"}))
       ->capture_default_str();
   app_.add_option("--ranks", settings_.ranks,
                   "Start this many ranks here, without mpirun: threads, or processes for nccl")
@@ -133,9 +134,9 @@ void tool::check_settings() {
   if (!(settings_.timeout > 0 && settings_.timeout <= longest_timeout))
     refuse("timeout is ", settings_.timeout, " s; it must be above 0 and at most ", longest_timeout, " s.");
   if (settings_.transport == "mpi" && settings_.ranks != 0)
-    refuse("--ranks is for --transport threads or nccl; mpirun -n sets the number of MPI ranks.");
+    refuse("--ranks is for --transport threads, nccl or ucx; mpirun -n sets the number of MPI ranks.");
   if (settings_.ranks == 0 &&
-      (settings_.transport == "threads" || (settings_.transport == "nccl" && !started_by_mpirun()))) {
+      (settings_.transport == "threads" || (settings_.transport != "mpi" && !started_by_mpirun()))) {
     settings_.ranks = settings_.layout.empty() ? 1 : topology::from_sizes(settings_.layout).ranks();
     if (settings_.ranks > most_local_ranks)
       refuse("--layout has ", settings_.ranks, " ranks, but at most ", most_local_ranks,

@@ -69,7 +69,7 @@ layer_findings compare_on_host(rank_context& context, const layer_settings& sett
     refuse("--expert-width needs --device cuda here, because this program was built without OpenBLAS.");
 #else
   // One rank sets it for all the threads of its process.
-  if (context.settings().transport != "threads" || context.rank() == 0)
+  if (!context.settings().ranks_are_threads() || context.rank() == 0)
     openblas_set_num_threads(context.settings().threads);
 #endif
   return compare(host_device{.threads = context.settings().threads}, context, settings);

@@ -188,6 +188,7 @@ class diagnosis {
     std::set<int> peers = peers_of(job_.nodes, scheme, rank);
     if (job_.transport == "nccl")
       return facts_[rank].open_files + spare_files + nccl_files_per_peer * std::ssize(peers);
+    if (job_.transport == "ucx") return facts_[rank].open_files + spare_files + std::ssize(peers);
     // MPI needs a socket for each peer on another node. Gathering the facts has opened these.
     for (int step = 1; step < ranks(); step *= 2) {
       for (const int peer : {(rank + step) % ranks(), (rank + ranks() - step) % ranks()}) {

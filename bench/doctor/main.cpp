@@ -92,7 +92,7 @@ bench::exit_status examine(const bench::rank_context& context, std::int64_t wind
     exchanged.push_back(
         {severity::problem, "exchange", bench::cause_of(trouble),
          "Check the named ranks, and the firewall and routes between them. Name the network to use with "
-         "NCCL_SOCKET_IFNAME, or with --mca btl_tcp_if_include for Open MPI."});
+         "NCCL_SOCKET_IFNAME or UCX_NET_DEVICES, or with --mca btl_tcp_if_include for Open MPI."});
   }
   found.insert(found.end(), exchanged.begin(), exchanged.end());
   if (context.rank() == 0) {

@@ -1,4 +1,4 @@
-"""Runs hmoe-alltoall and hmoe-dispatch as a user would. CTest sets HMOE_BIN and HMOE_MPIEXEC."""
+"""Runs hmoe-alltoall and hmoe-dispatch as a user would. CTest sets HMOE_BIN, HMOE_UCX and HMOE_MPIEXEC."""
 
 import importlib.util
 import json
@@ -62,6 +62,12 @@ class AllToAll(Tool):
         report = self.report(f"--layout 2,1 --calibrate {self.sweep}", [MPIEXEC, "-n", "3"])
         self.assertEqual(report["settings"]["layout"], [2, 1])
         self.assertIn("lowest estimate", report["results"][-1]["reason"])
+
+    @unittest.skipUnless(os.environ.get("HMOE_UCX") == "1", "no UCX")
+    def test_over_ucx_with_and_without_mpirun(self):
+        for launcher in [[], [MPIEXEC, "-n", "3"]] if MPIEXEC else [[]]:
+            report = self.report(f"--transport ucx --layout 2,1 {self.sweep}", launcher)
+            self.assertEqual(len(report["results"]), 15)
 
     def test_bad_usage(self):
         self.refuses("-b 2M -e 1M", "more than -e")
