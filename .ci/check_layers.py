@@ -10,7 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 COMM = {"values", "core", "comm"}
-ENGINES = COMM | {"all_to_all", "placement", "dispatch", "routing"}
+ENGINES = COMM | {"all_to_all", "placement", "recovery", "dispatch", "routing"}
 # What each layer under detail/ may include. "values" also stands for the public value types.
 ALLOWED = {
     "values": {"values"},
@@ -18,6 +18,7 @@ ALLOWED = {
     "comm": COMM,
     "all_to_all": COMM | {"all_to_all"},
     "placement": COMM | {"placement"},
+    "recovery": COMM | {"recovery"},
     "dispatch": COMM | {"all_to_all", "placement", "dispatch"},
     "routing": {"values", "core", "routing"},
     "host": ENGINES | {"host"},

@@ -14,7 +14,6 @@
 #include <random>
 #include <span>
 #include <thread>
-#include <utility>
 #include <vector>
 
 #include <hmoe/hmoe.hpp>
@@ -142,19 +141,7 @@ class server {
 
   void restore_replicas(dispatcher& moe, hmoe::job_state& job) {
     const hmoe::placement table = hmoe::rebalanced_placement(loads_, moe.topology(), moe.placement(), twice);
-    const std::int64_t slots = std::ssize(table.experts_of(moe.rank()));
-    std::vector<float> moved(slots * hidden);
-    try {
-      moe.move_experts(moe.placement(),
-                       hmoe::matrix_view{weights_.data(), std::ssize(moe.local_experts()), hidden}, table,
-                       hmoe::matrix_view{moved.data(), slots, hidden});
-    } catch (const hmoe::error&) {
-      // MPI cannot call back a message that has begun, so both views are set aside for good.
-      set_aside_.push_back(std::exchange(weights_, std::vector(weights_)));
-      set_aside_.push_back(std::move(moved));
-      throw;
-    }
-    job.set_placement(moe, table, [this, moved = std::move(moved)] { weights_ = moved; });
+    job.move_experts(moe, table, weights_, hidden);
     std::printf("rank %d: every expert has two replicas again\n", name_);
   }
 
@@ -162,7 +149,6 @@ class server {
   int name_;  // its rank in the whole job
   std::vector<double> loads_ = std::vector<double>(experts, 1);
   std::vector<float> weights_;  // a row for each of this rank's slots
-  std::vector<std::vector<float>> set_aside_;
   dispatcher alone_{hmoe::host_executor(), options_for(settings_.timeout)};
   std::vector<float> all_weights_ = load(alone_.local_experts());
   std::int64_t wrong_steps_ = 0;

@@ -119,8 +119,8 @@ class optimized_layer {
           std::ranges::max(
               dispatch_traffic<T>(options, batch_.work.ids_of_part(part), {.placement = base_}).rank_rows));
     }
-    // Shadows bring a rank at most an equal share of their rows.
-    return most + (settings_.shadow ? options.max_tokens * settings_.top_k + settings_.shadow_slots : 0);
+    // A shadow first takes its own rank's rows, and levelling then only lightens the busiest ranks.
+    return most + (settings_.shadow ? options.max_tokens * settings_.top_k : 0);
   }
 
   /// Every rank must give the cost model the same inputs.
@@ -133,7 +133,8 @@ class optimized_layer {
                             .parameter_bytes = sizeof(number),
                             .flops_per_second = settings_.flops_per_second,
                             .bytes_per_second = settings_.bytes_per_second,
-                            .training = settings_.backward};
+                            .training = settings_.backward,
+                            .topology = ranks_.topology()};
     constexpr std::int64_t telling_rows = 256;  // enough for a product to reach its rate
     if (model_.flops_per_second == 0)
       model_.flops_per_second = std::ranges::min(

@@ -94,9 +94,9 @@ void add_flags(tool& command, layer_settings& settings, std::string& model) {
       ->needs(experts);
   flags.add_flag("--backward", settings.backward, "Time a training step")->needs(experts);
   CLI::Option* const shadow =
-      flags.add_flag("--shadow", settings.shadow, "Copy hot experts to every rank when that pays")
+      flags.add_flag("--shadow", settings.shadow, "Copy hot experts to the emptiest ranks when that pays")
           ->needs(experts);
-  flags.add_option("--shadow-slots", settings.shadow_slots, "The most experts to shadow")
+  flags.add_option("--shadow-slots", settings.shadow_slots, "The most shadows on one rank")
       ->check(up_to(limits::experts))
       ->needs(shadow)
       ->capture_default_str();

@@ -5,7 +5,7 @@
 /// The first number of the version.
 #define HMOE_VERSION_MAJOR 0
 /// The second number of the version.
-#define HMOE_VERSION_MINOR 1
+#define HMOE_VERSION_MINOR 3
 /// The third number of the version.
 #define HMOE_VERSION_PATCH 0
 

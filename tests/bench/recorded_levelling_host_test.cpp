@@ -7,6 +7,29 @@
 namespace hmoe::test {
 namespace {
 
+/// With two spare slots a rank, and weights that are cheap to send.
+void expect_few_shadows_to_level(std::span<const std::int32_t> ids, int step_ids, std::int64_t experts,
+                                 int ranks) {
+  const placement even = placement::even(experts, ranks);
+  const std::int64_t steps = std::ssize(ids) / step_ids;
+  double busiest = 0;
+  for (std::int64_t step = 0; step < steps; ++step) {
+    const std::span<const std::int32_t> some = ids.subspan(step * step_ids, step_ids);
+    std::vector<double> loads(experts);
+    for (const std::int32_t id : some) ++loads[id];
+    const placement table = shadowed_placement(loads, even,
+                                               {.max_shadows = 2,
+                                                .hidden = 1024,
+                                                .expert_parameters = 1024,
+                                                .flops_per_second = 1e9,
+                                                .bytes_per_second = 1e10});
+    EXPECT_LE(experts_to_move(even, table), 10);
+    busiest += best_busiest_load(some, table) * ranks / step_ids / static_cast<double>(steps);
+  }
+  EXPECT_LT(busiest, 1.03);
+  std::cout << "with shadows, the best split gives the busiest rank " << busiest << " of the mean\n";
+}
+
 TEST(RecordedRouting, TheFirstHalfsTableLevelsTheSecondHalf) {
   const char* const folder =
       std::getenv("HMOE_TRACES");  // NOLINT(concurrency-mt-unsafe): no thread has started
@@ -31,6 +54,7 @@ TEST(RecordedRouting, TheFirstHalfsTableLevelsTheSecondHalf) {
                                            balanced_placement(loads, nodes, {.slots = slots}), nodes);
     EXPECT_LT(excess, 0.03) << file;
     std::cout << file.filename().string() << ": " << excess << " of the mean above the best split\n";
+    expect_few_shadows_to_level(std::span(ids).subspan(half * k), k * step_tokens, experts, nodes.ranks());
     ++files;
   }
   EXPECT_GT(files, 0);

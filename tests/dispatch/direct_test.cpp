@@ -122,7 +122,8 @@ TEST_F(Direct, WithFixedSizesProblemsAreNanAndAStatus) {
 
 TEST_F(Direct, RanksThatDoNotShareTheirBatchFailTogether) {
   for (const sizing sizes : {sizing::exact, sizing::fixed}) {
-    on_every_route({.max_tokens = 40, .sizing = sizes}, [](const executor& exec, float_dispatcher& moe) {
+    on_every_route({.max_tokens = 40, .sizing = sizes, .max_row_bytes = 32}, [](const executor& exec,
+                                                                                float_dispatcher& moe) {
       const bool culprit = moe.rank() == 2;
       const tiny_step longer(exec, std::vector(40, 4));
       const tiny_step same(exec, {0, 4}), other(exec, {0, culprit ? 3 : 4}), bad(exec, {0, culprit ? 9 : 4});
@@ -145,6 +146,12 @@ TEST_F(Direct, RanksThatDoNotShareTheirBatchFailTogether) {
       if (culprit) upload(exec, drifted.x.data() + 1, std::vector{200.0F});
       EXPECT_TRUE(fails_with(errc::disagreement, {"on the tokens"}, [&] { run(drifted, 0); }));
       EXPECT_TRUE(drifted.all_nan());
+      EXPECT_TRUE(fails_with(errc::disagreement, {"on the tokens"}, [&] {
+        const coded_rows only_scales_differ{as_bytes(same.x.matrix(1)), {}, drifted.x.matrix(1)};
+        const plan made = moe.dispatch_shared(same.chosen(), only_scales_differ).plan();
+        moe.combine(made, moe.lease(made, 1).rows(), same.y.matrix(1));
+        moe.synchronize();
+      }));
       EXPECT_TRUE(fails_with(errc::disagreement, {"the output's gradient"}, [&] {
         const plan made = same.send(moe, path::shared).plan();
         moe.dispatch_backward(made, moe.combine_backward(made, drifted.x.matrix(1)).rows(), same.y.matrix(1));
@@ -169,6 +176,7 @@ TEST_F(Direct, APlanOfTokensTakesOnlyItsOwnCalls) {
   const matrix_view<float> y = step.y.matrix(1);
   EXPECT_TRUE(
       refuses({"dispatch_tokens"}, [&] { moe.combine_backward(got.plan(), step.x.matrix(1)).by_expert(); }));
+  EXPECT_TRUE(refuses({"dispatch_tokens"}, [&] { got.plan().offsets(); }));
   EXPECT_TRUE(refuses({"combine_tokens"}, [&] { moe.combine(got.plan(), got.rows(), y); }));
   EXPECT_TRUE(
       refuses({"a row for each choice"}, [&] { moe.combine_tokens(arrived.plan(), arrived.rows(), y); }));

@@ -137,6 +137,27 @@ TEST_F(EveryPath, APipelineNeedsNoPlansBeforehand) {
   });
 }
 
+TEST_F(EveryPath, ABadIdFailsAPipelineOnAllRanksAndLeavesItUsable) {
+  on_ranks(2, [](const executor& exec, thread_transport& world) {
+    auto moe = make_dispatcher<float>(
+        exec, world, {.experts = 2, .top_k = 1, .hidden = 1, .max_tokens = 4, .inboxes = pipeline_inboxes});
+    const array<float> ones(exec, std::vector(4, 1.0F)), y(exec, 4);
+    const auto step = [&](std::int32_t last_id) {
+      const array<std::int32_t> ids(exec, std::vector{0, 1, 0, last_id});
+      std::array<plan, 4> parts;
+      forward_parts(moe, routing{ids.matrix(1), ones.matrix(1)}, parts,
+                    quantize(ones.matrix(1), row_format::mxfp8), y.matrix(1),
+                    [&](int /*part*/, const auto& input, matrix_view<float> output) {
+                      moe.decode(input.coded(), output);
+                    });
+      moe.synchronize();
+    };
+    EXPECT_TRUE(refuses({"on rank 1", "is 7"}, [&] { step(world.rank() == 1 ? 7 : 1); }));
+    step(1);
+    EXPECT_EQ(y.read(), ones.read());
+  });
+}
+
 TEST_F(EveryPath, AMixThatCannotWorkIsRefusedBeforeRowsMove) {
   const executor exec = make_executor();
   auto moe = make_dispatcher<float>(exec, {.experts = 1,
@@ -168,8 +189,15 @@ TEST_F(EveryPath, TheRowsOfAnInboxThatIsGoneCannotBeDecoded) {
                                        quantize(x.matrix(hidden), row_format::mxfp8))
                               .coded();
   const array<std::byte> scales(exec, moe.arranged_bytes(gone, scale_layout::by_block));
-  EXPECT_TRUE(refuses({"inbox"}, [&] { moe.decode(gone, x.matrix(hidden)); }));
-  EXPECT_TRUE(refuses({"inbox"}, [&] { moe.arrange_scales(gone, scale_layout::by_block, scales.view()); }));
+  const auto expect_refused = [&] {
+    EXPECT_TRUE(refuses({"inbox"}, [&] { moe.decode(gone.slice(0, 1), x.matrix(hidden)); }));
+    EXPECT_TRUE(refuses({"inbox"}, [&] { moe.arrange_scales(gone, scale_layout::by_block, scales.view()); }));
+  };
+  expect_refused();
+  const coded_inbox next = moe.dispatch(routing{ids.matrix(1), x.matrix(1).slice(0, 1)},
+                                        quantize(x.matrix(hidden), row_format::mxfp8));
+  ASSERT_EQ(next.coded().codes.data, gone.codes.data);
+  expect_refused();
 }
 
 TEST_F(EveryPath, RowsThatHoldNoTokenHaveCleanScales) {
@@ -186,17 +214,29 @@ TEST_F(EveryPath, RowsThatHoldNoTokenHaveCleanScales) {
                                              .inboxes = 1});
     const array<std::int32_t> ids(exec, most);
     const array<float> weights(exec, most), scales(exec, rows);
-    const auto step = [&](int tokens, float value) {
+    const std::int64_t row_bytes = coded_row_bytes(format, hidden);
+    const array<std::byte> own(exec, rows * row_bytes);
+    const auto send = [&](int tokens, float value, const dispatch_extras<std::byte>& where) {
       const array<float> x(exec, std::vector(tokens * hidden, value));
       const coded_inbox arrived =
           moe.dispatch(routing{ids.matrix(1).slice(0, tokens), weights.matrix(1).slice(0, tokens)},
-                       quantize(x.matrix(hidden), format));
-      moe.arrange_scales(arrived.coded(), scale_layout::by_block,
+                       quantize(x.matrix(hidden), format), where);
+      moe.synchronize();
+      return arrived;
+    };
+    const auto arranged = [&](const coded_rows& coded) {
+      moe.arrange_scales(coded, scale_layout::by_block,
                          {reinterpret_cast<std::byte*>(scales.data()), rows * sizeof(float)});
       return scales.read();
     };
-    step(most, NAN);
-    EXPECT_EQ(step(1, 448), (std::vector<float>{1, 0, 0, 0, 0, 0, 0, 0})) << name_of(format);
+    for (const dispatch_extras<std::byte>& where :
+         {dispatch_extras<std::byte>{}, {own.data(), rows, row_bytes}}) {
+      send(most, NAN, where);
+      EXPECT_EQ(arranged(send(1, 448, where).coded()), (std::vector<float>{1, 0, 0, 0, 0, 0, 0, 0}))
+          << name_of(format);
+    }
+    const coded_rows without_plan = send(1, 448, {own.matrix(row_bytes), most}).coded();
+    EXPECT_TRUE(refuses({"plan of these rows"}, [&] { arranged(without_plan); }));
   }
 }
 

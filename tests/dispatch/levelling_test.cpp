@@ -29,5 +29,49 @@ TEST_F(Levelling, AStaleTableIsSplitNearlyAsWellAsItCanBe) {
   }
 }
 
+#if HMOE_TEST_CUDA
+TEST_F(Levelling, AGraphSplitsAsTheHostDoesAndKeepsItsPlan) {
+  constexpr int ranks = 3, experts = 6, tokens = 40;
+  const placement table(experts, {{0, 1, 2}, {2, 3, 0}, {4, 5, 0}});
+  const dispatcher_options options{.experts = experts,
+                                   .top_k = 1,
+                                   .hidden = 1,
+                                   .max_tokens = tokens,
+                                   .sizing = sizing::fixed,
+                                   .spare_slots = 1,
+                                   .exchange = {.topology = topology::from_sizes({ranks})}};
+  const auto ids_of = [](int step) {
+    return tabulate<std::int32_t>(ranks, tokens,
+                                  [&](int rank, int t) { return t * (rank + 1) % (experts - step); });
+  };
+  on_ranks(ranks, [&](const executor& exec, thread_transport& world) {
+    auto moe = make_dispatcher<float>(exec, world, options);
+    moe.set_placement(table);
+    const array<std::int32_t> ids(exec, ids_of(0));
+    const array<float> weights(exec, tokens);
+    const routing chosen{ids.matrix(1).slice(world.rank() * tokens, tokens), weights.matrix(1)};
+    moe.plan(chosen);
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t replay = nullptr;
+    ASSERT_EQ(cudaStreamBeginCapture(exec.stream(), cudaStreamCaptureModeThreadLocal), cudaSuccess);
+    const vector_view<const std::int32_t> captured = moe.plan(chosen).offsets();
+    ASSERT_EQ(cudaStreamEndCapture(exec.stream(), &graph), cudaSuccess);
+    ASSERT_EQ(cudaGraphInstantiate(&replay, graph, 0), cudaSuccess);
+    EXPECT_NE(moe.plan(chosen).offsets().data, captured.data);
+    for (const int step : {1, 3}) {
+      const std::vector<std::int32_t> all = ids_of(step);
+      upload(exec, ids.data(), all);
+      ASSERT_EQ(cudaGraphLaunch(replay, exec.stream()), cudaSuccess);
+      std::vector<matrix_view<const std::int32_t>> by_rank(ranks);
+      for (std::int64_t rank = 0; rank < ranks; ++rank) by_rank[rank] = {&all[rank * tokens], tokens, 1};
+      EXPECT_EQ(download(exec, captured).back(),
+                dispatch_traffic<float>(options, by_rank, {.placement = table}).rank_rows[world.rank()]);
+    }
+    cudaGraphExecDestroy(replay);
+    cudaGraphDestroy(graph);
+  });
+}
+#endif
+
 }  // namespace
 }  // namespace hmoe::test

@@ -150,17 +150,24 @@ TEST_F(Planners, ReplicasAllGetRowsFromStepsOfOneToken) {
     // The senders hold no replica of expert 0, and the first of them is idle.
     moe.set_placement({experts, {{1, 2, 3, 4, 5, 6, 7, 8}, {}, {}, {}, {0}, {0}, {0}, {0}}});
     const int tokens = world.rank() == 0 || world.rank() >= ranks / 2 ? 0 : 1;
-    const array<float> ones(exec, std::vector(2, 1.0F));
-    std::int64_t rows = 0;
-    for (int step = 0; step < (on_gpu ? steps / 4 : steps); ++step) {
-      const array<std::int32_t> ids(exec, std::vector{0, 1 + (step + world.rank()) % (experts - 1)});
-      rows += moe.dispatch(routing{ids.matrix(2).slice(0, tokens), ones.matrix(2).slice(0, tokens)},
-                           ones.matrix(1).slice(0, tokens))
-                  .rows()
-                  .rows;
-    }
-    if (world.rank() >= ranks / 2) {
-      EXPECT_GT(rows, on_gpu ? 0 : 3 * steps / 8) << "half of a fair share";
+    enum class varying : std::uint8_t { ids, weights, values };
+    for (const varying what : {varying::ids, varying::weights, varying::values}) {
+      std::int64_t rows = 0;
+      for (int step = 0; step < (on_gpu ? steps / 4 : steps); ++step) {
+        const auto number = [&](varying part) {
+          return part == what ? 1 + (step + world.rank()) % (experts - 1) : 1;
+        };
+        const array<std::int32_t> ids(exec, std::vector{0, number(varying::ids)});
+        const array<float> weights(exec, std::vector(2, static_cast<float>(number(varying::weights))));
+        const array<float> x(exec, std::vector(1, static_cast<float>(number(varying::values))));
+        rows += moe.dispatch(routing{ids.matrix(2).slice(0, tokens), weights.matrix(2).slice(0, tokens)},
+                             x.matrix(1).slice(0, tokens))
+                    .rows()
+                    .rows;
+      }
+      if (world.rank() >= ranks / 2) {
+        EXPECT_GT(rows, on_gpu ? 0 : 3 * steps / 8) << "half of a fair share";
+      }
     }
   });
 }

@@ -32,7 +32,8 @@ memory_needs deepseek_needs(std::int64_t tokens, std::int64_t experts, int nodes
 }
 
 /// Each rank's tokens choose 8 experts at random.
-layer_traffic deepseek_step(int nodes, const std::vector<int>& tokens, const traffic_options& query) {
+layer_traffic deepseek_step(int nodes, const std::vector<int>& tokens, const traffic_options& query,
+                            algorithm scheme = algorithm::automatic) {
   const int experts = std::max(256, 8 * nodes);
   std::vector<std::vector<std::int32_t>> ids;
   std::vector<matrix_view<const std::int32_t>> views;
@@ -41,12 +42,13 @@ layer_traffic deepseek_step(int nodes, const std::vector<int>& tokens, const tra
         count, 8, [&](int t, int j) { return detail::mix(detail::mix(ids.size(), t), j) % experts; }));
     views.push_back({ids.back().data(), count, 8});
   }
-  return dispatch_traffic<bfloat16>({.experts = experts,
-                                     .top_k = 8,
-                                     .hidden = 7168,
-                                     .max_tokens = 4096,
-                                     .exchange = {.topology = topology::from_sizes(std::vector(nodes, 8))}},
-                                    views, query);
+  return dispatch_traffic<bfloat16>(
+      {.experts = experts,
+       .top_k = 8,
+       .hidden = 7168,
+       .max_tokens = 4096,
+       .exchange = {.algorithm = scheme, .topology = topology::from_sizes(std::vector(nodes, 8))}},
+      views, query);
 }
 
 TEST(Workspace, ADecodingStepNeedsUnder300MegabytesOnAnyNumberOfRanks) {
@@ -58,6 +60,12 @@ TEST(Workspace, ADecodingStepNeedsUnder300MegabytesOnAnyNumberOfRanks) {
       EXPECT_LT(held.window + held.workspace, 300'000'000) << nodes << " nodes";
     }
   }
+}
+
+TEST(Workspace, ALeadersRoomForStepsThatAreNotCountedIsSmallToo) {
+  const step_memory held =
+      deepseek_step(8, std::vector(64, 1), {.path = path::direct, .on_gpus = true}, algorithm::leader).memory;
+  EXPECT_LT(held.window + held.workspace, 300'000'000);
 }
 
 TEST(Workspace, OneRanksPromptCostsTheJobAFewTimesItsSize) {

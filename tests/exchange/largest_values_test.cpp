@@ -46,25 +46,30 @@ TEST_F(LargestValues, StayFiniteInEveryFormatAndType) {
   expect_finite_decoding<float>(FLT_MAX);
 }
 
-TEST_F(LargestValues, StayFiniteThroughAQuantisedCombine) {
-  const float largest = std::ldexp(255.0F, 120);
+template <class T>
+void expect_finite_sums(float largest) {
   on_ranks(2, [&](const executor& exec, thread_transport& world) {
-    auto moe = make_dispatcher<bfloat16>(exec, world,
-                                         {.experts = 2,
-                                          .top_k = 1,
-                                          .hidden = extreme_width,
-                                          .max_tokens = 1,
-                                          .exchange = {.topology = topology::from_sizes({1, 1})}});
-    const array<bfloat16> x(exec, std::vector(extreme_width, bfloat16(largest))), y(exec, extreme_width);
+    auto moe = make_dispatcher<T>(exec, world,
+                                  {.experts = 2,
+                                   .top_k = 1,
+                                   .hidden = extreme_width,
+                                   .max_tokens = 1,
+                                   .exchange = {.topology = topology::from_sizes({1, 1})}});
+    const array<T> x(exec, std::vector(extreme_width, T(largest))), y(exec, extreme_width);
     const array<std::int32_t> ids(exec, std::vector{1 - world.rank()});
     const array<float> weights(exec, std::vector{1.0F});
     const plan made = moe.plan(routing{ids.matrix(1), weights.matrix(1)});
     for (const row_format format : quantized_formats) {
       moe.combine(made, moe.dispatch(made, x.matrix(extreme_width)).rows(), y.matrix(extreme_width), {},
                   format);
-      for (const bfloat16 value : y.read()) EXPECT_EQ(static_cast<float>(value), largest) << name_of(format);
+      for (const T value : y.read()) EXPECT_EQ(static_cast<float>(value), largest) << name_of(format);
     }
   });
+}
+
+TEST_F(LargestValues, StayFiniteThroughAQuantisedCombine) {
+  expect_finite_sums<float16>(65504);
+  expect_finite_sums<bfloat16>(std::ldexp(255.0F, 120));
 }
 
 }  // namespace

@@ -61,6 +61,16 @@ TEST(WorkSignal, AnIdleRankMayHaveADeadline) {
   });
 }
 
+TEST(WorkSignal, AWaitThatOneRankRefusedFailsTheNext) {
+  run_thread_ranks(2, [](thread_transport& world) {
+    work_signal signal(world);
+    if (world.rank() == 1) {
+      EXPECT_TRUE(refuses({"negative"}, [&] { signal.wait(-1); }));
+    }
+    EXPECT_TRUE(fails_with(errc::out_of_order, {"after refusing 1 call"}, [&] { signal.wait(1); }));
+  });
+}
+
 TEST(WorkSignal, RefusesBadInput) {
   run_thread_ranks(1, [](thread_transport& world) {
     work_signal signal(world);

@@ -311,6 +311,33 @@ TEST(Recovery, AFailureThatKeepsComingPassesOn) {
   });
 }
 
+TEST(Recovery, AnIdleServerOutlivesAnyNumberOfStalls) {
+  static constexpr int stalls = 4;
+  on_ranks(2, [](const executor& /*exec*/, thread_transport& job) {
+    int attempts = 0;
+    run_with_recovery(job, {}, [&](thread_transport& /*world*/, job_state& state) {
+      for (int beat = 0; beat < 2; ++beat) state.begin_step(0);
+      if (attempts++ < stalls) throw error(errc::timeout, "a stall.");
+    });
+    EXPECT_GE(attempts, stalls);
+  });
+}
+
+TEST(Recovery, AFailedMoveOfExpertsKeepsTheOldWeights) {
+  on_ranks(2, [](const executor& exec, thread_transport& job) {
+    std::vector<float> weights{static_cast<float>(job.rank())};
+    const placement swapped(2, {{1}, {0}});
+    run_with_recovery(job, {}, [&](thread_transport& world, job_state& state) {
+      auto moe =
+          make_dispatcher<float>(exec, world, {.experts = 2, .top_k = 1, .hidden = 1, .max_tokens = 1});
+      EXPECT_EQ(weights, std::vector{static_cast<float>(job.rank())});
+      const bool disagrees = !state.failure() && job.rank() == 1;
+      state.move_experts(moe, disagrees ? placement(2, {{0, 1}, {0}}) : swapped, weights, 1);
+    });
+    EXPECT_EQ(weights, std::vector{static_cast<float>(1 - job.rank())});
+  });
+}
+
 TEST(Recovery, ExpertsWithNoReplicaLeftAreNamed) {
   starting_line placed(2);
   on_ranks(2, [&](const executor& exec, thread_transport& job) {

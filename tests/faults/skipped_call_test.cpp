@@ -11,7 +11,9 @@ template <class Call>
 void expect_refusal_to_count(const Call& call) {
   on_ranks(2, [&](const executor& exec, thread_transport& world) {
     auto comm = make_communicator(exec, world);
-    auto moe = make_dispatcher<float>(exec, world, small_layer({}, 2).options);
+    dispatcher_options options = small_layer({}, 2).options;
+    options.inboxes = pipeline_inboxes;
+    auto moe = make_dispatcher<float>(exec, world, options);
     const auto step = [&](bool bad) {
       call(exec, comm, moe, bad);
       comm.synchronize();
@@ -22,8 +24,7 @@ void expect_refusal_to_count(const Call& call) {
     if (world.rank() == 1) {
       EXPECT_TRUE(refuses({}, [&] { step(true); }));
     }
-    EXPECT_TRUE(
-        fails_with(errc::out_of_order, {"after refusing 2 calls", "on rank 1"}, [&] { step(false); }));
+    EXPECT_TRUE(fails_with(errc::out_of_order, {"after refusing", "on rank 1"}, [&] { step(false); }));
   });
 }
 
@@ -55,6 +56,18 @@ TEST_F(SkippedCall, FailsTheNextCallAlongTheSamePlan) {
     const layer_inputs<float> inputs(exec, layer, moe.rank());
     if (moe.counters().choices == 0) plans.at(moe.rank()) = moe.plan(inputs.chosen());
     moe.dispatch(plans.at(moe.rank()), inputs.x.view().slice(0, layer.tokens[0] - (bad ? 1 : 0)));
+    moe.synchronize();
+  });
+}
+
+TEST_F(SkippedCall, FailsTheNextPipeline) {
+  expect_refusal_to_count([](const executor& exec, auto& /*comm*/, auto& moe, bool bad) {
+    const layer_case layer = small_layer({}, 2);
+    const round_trip trip(exec, layer, moe.rank());
+    std::array<plan, 1> parts;
+    forward_parts(moe, trip.inputs.chosen(), parts, trip.inputs.x.view(),
+                  trip.output.view().slice(0, layer.tokens[0] - (bad ? 1 : 0)),
+                  [](int /*part*/, const auto& /*input*/, matrix_view<float> /*output*/) {});
     moe.synchronize();
   });
 }

@@ -9,6 +9,7 @@
 #include <hmoe/core/row_format.hpp>
 #include <hmoe/core/view.hpp>
 #include <hmoe/detail/values/formats/all.hpp>
+#include <hmoe/detail/values/rows_origin.hpp>
 
 namespace hmoe {
 
@@ -39,11 +40,13 @@ struct coded_rows {
   matrix_view<const float> row_scales{};  ///< `[rows, 1]`: int8's scale, or NVFP4's divisor.
   /// With `none` the parts may have any widths, and mean nothing to hmoe.
   row_format format = row_format::none;
+  /// @private
+  detail::rows_origin origin{};
 
   /// `count` of the rows, such as one expert's.
   coded_rows slice(std::int64_t first, std::int64_t count) const {
     const auto part = [&](auto view) { return view.columns == 0 ? view : view.slice(first, count); };
-    return {part(codes), part(scales), part(row_scales), format};
+    return {part(codes), part(scales), part(row_scales), format, origin};
   }
 };
 

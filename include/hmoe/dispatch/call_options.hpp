@@ -2,6 +2,7 @@
 /// The optional last arguments of a dispatcher's calls.
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <optional>
 
@@ -28,7 +29,13 @@ class dispatch_extras {
   ///
   /// It has `plan.inbox_rows()` rows. If the call makes the plan it may have more, and too few are an
   /// overflow. Quantised rows need `coded_row_bytes` columns, no gaps, and an alignment of 16 bytes.
-  dispatch_extras(matrix_view<Row> rows, std::uint32_t tag = 0) : rows_(rows), tag_(tag) {}
+  template <std::integral Tag = std::uint32_t>
+  dispatch_extras(matrix_view<Row> rows, Tag tag = 0) : rows_(rows), tag_(static_cast<std::uint32_t>(tag)) {}
+
+  /// For a matrix that is written as `{data, rows, columns}`, with a stride or without.
+  template <std::integral... Stride>
+  dispatch_extras(Row* data, std::int64_t rows, std::int64_t columns, Stride... stride)
+      : dispatch_extras(matrix_view<Row>{data, rows, columns, static_cast<std::int64_t>(stride)...}) {}
 
  private:
   template <element, executor>

@@ -30,9 +30,6 @@ class rows_by_expert {
   /// `rows` is any matrix in the inbox's order. A GPU plan with fixed sizes cannot be split on the host, and
   /// nor can one of `dispatch_tokens`.
   rows_by_expert(plan made, matrix_view<T> rows) : plan_(std::move(made)), rows_(rows) {
-    detail::require(summary_of(plan_).token_slots == nullptr,
-                    "dispatch_tokens made this plan, so its rows are by token, and not by expert; use the "
-                    "inbox's slots().");
     detail::require(rows.rows >= plan_.host_offsets().back(), "rows has ", rows.rows,
                     " rows, but the plan has ", plan_.host_offsets().back(), ".");
   }
@@ -109,7 +106,11 @@ class inbox {
   coded_rows coded() const
     requires std::same_as<T, std::byte>
   {
-    return detail::parts_of(rows().data, rows_.rows, layout_, format_);
+    coded_rows parts = detail::parts_of(rows().data, rows_.rows, layout_, format_);
+    if (!buffer_) return parts;
+    parts.origin = {rows_.data, rows_.rows * rows_.stride, summary_of(plan_).name,
+                    rows_.data == buffer_->rows ? buffer_->use.load() : 0};
+    return parts;
   }
 
  private:

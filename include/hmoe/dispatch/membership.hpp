@@ -7,7 +7,7 @@
 #include <vector>
 
 #include <hmoe/core/topology.hpp>
-#include <hmoe/detail/placement/surviving_table.hpp>
+#include <hmoe/detail/recovery/surviving_table.hpp>
 #include <hmoe/detail/values/survivors.hpp>
 #include <hmoe/dispatch/placement.hpp>
 

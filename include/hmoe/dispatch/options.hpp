@@ -75,7 +75,8 @@ struct dispatcher_options {
   exchange_options exchange{};
   /// Optional: the executor's memory for staging and planning, of at least
   /// `workspace_bytes(...).initial_workspace` bytes. It serves one dispatcher at a time. One that outgrows
-  /// it, or finds it taken, allocates its own.
+  /// it, or finds it taken, allocates its own. So does one whose transport cannot call a message back, such
+  /// as MPI on the host.
   vector_view<std::byte> workspace{};
   /// Whether each call zeroes all of an expert's `rows_per_expert` that hold no token. With false, only those
   /// up to the next multiple of `row_alignment` are zeroed, and the rest may hold anything. Their weights are

@@ -45,10 +45,12 @@ template <element T, executor Executor, element U, class Experts,
 void forward_parts(dispatcher<T, Executor>& moe, std::span<const plan> parts, const Tokens& tokens,
                    matrix_view<U> output, Experts experts,
                    const std::type_identity_t<sum_format<Executor>>& between_nodes = {}) {
-  detail::check_parts(moe, parts, detail::rows_in(tokens), output, "tokens", "output");
-  detail::check_sum_format(moe.options(), between_nodes.format());
-  detail::require(summary_of(parts.front()).token_slots == nullptr,
-                  "dispatch_tokens made these plans; give forward_parts the routing instead.");
+  detail::as_pipeline_call(moe, [&] {
+    detail::check_parts(moe, parts, detail::rows_in(tokens), output, "tokens", "output");
+    detail::check_sum_format(moe.options(), between_nodes.format());
+    detail::require(summary_of(parts.front()).token_slots == nullptr,
+                    "dispatch_tokens made these plans; give forward_parts the routing instead.");
+  });
   detail::run_parts<U>(
       moe, static_cast<int>(parts.size()), output.columns,
       [&](int part) { return moe.begin_dispatch(parts[part], detail::part_of(tokens, parts, part)); },
@@ -67,14 +69,16 @@ template <dispatch_path Path = dispatch_path::direct, element T, executor Execut
 void forward_parts(dispatcher<T, Executor>& moe, const basic_routing<Id>& chosen, std::span<plan> parts,
                    const Tokens& tokens, matrix_view<U> output, Experts experts, std::uint32_t tag = 0,
                    const std::type_identity_t<sum_format<Executor>>& between_nodes = {}) {
-  engine_of(moe).check_pipeline(std::ssize(parts));
-  detail::check_sum_format(moe.options(), between_nodes.format());
-  detail::check_batch(moe, chosen.ids.rows, detail::rows_in(tokens), output, "tokens", "output");
-  detail::require(chosen.weights.rows == chosen.ids.rows, "weights has ", chosen.weights.rows,
-                  " tokens, but ids has ", chosen.ids.rows, ".");
-  detail::require(
-      chosen.live_tokens == nullptr,
-      "this form of forward_parts takes no live_tokens; give padding the id -1, or use plan_parts.");
+  detail::as_pipeline_call(moe, [&] {
+    engine_of(moe).check_pipeline(std::ssize(parts));
+    detail::check_sum_format(moe.options(), between_nodes.format());
+    detail::check_batch(moe, chosen.ids.rows, detail::rows_in(tokens), output, "tokens", "output");
+    detail::require(chosen.weights.rows == chosen.ids.rows, "weights has ", chosen.weights.rows,
+                    " tokens, but ids has ", chosen.ids.rows, ".");
+    detail::require(
+        chosen.live_tokens == nullptr,
+        "this form of forward_parts takes no live_tokens; give padding the id -1, or use plan_parts.");
+  });
   const detail::part_cuts cuts{chosen.ids.rows, std::ssize(parts),
                                chosen.max_tokens != 0 ? chosen.max_tokens : moe.options().max_tokens};
   for (plan& part : parts) part = {};
@@ -108,9 +112,10 @@ void backward_parts(dispatcher<T, Executor>& moe, std::span<const plan> parts, m
                     matrix_view<T> tokens_gradient, Experts experts,
                     std::span<const input_rows<U>> expert_outputs = {},
                     matrix_view<float> weights_gradient = {}) {
-  detail::check_parts(moe, parts, tokens_gradient, output_gradient, "tokens_gradient", "output_gradient");
   const std::int64_t count = std::ssize(parts);
-  if (!expert_outputs.empty() || weights_gradient.data != nullptr) {
+  detail::as_pipeline_call(moe, [&] {
+    detail::check_parts(moe, parts, tokens_gradient, output_gradient, "tokens_gradient", "output_gradient");
+    if (expert_outputs.empty() && weights_gradient.data == nullptr) return;
     detail::require(std::ssize(expert_outputs) == count, "expert_outputs has ", expert_outputs.size(),
                     " parts, but the plans have ", count, ".");
     engine_of(moe).check_token_rows("weights_gradient", weights_gradient, detail::tokens_in(parts),
@@ -119,7 +124,7 @@ void backward_parts(dispatcher<T, Executor>& moe, std::span<const plan> parts, m
       engine_of(moe).check_inbox_rows(parts[part], "a part of expert_outputs", expert_outputs[part],
                                       output_gradient.columns);
     }
-  }
+  });
   const auto send = [&](int part) {
     const matrix_view<U> gradient = detail::part_of(output_gradient, parts, part);
     if (expert_outputs.empty()) return moe.begin_combine_backward(parts[part], gradient);

@@ -15,7 +15,7 @@ namespace hmoe {
 
 /// One routing, agreed among the ranks, with a copy of its weights. It owns no rows, and serves any number of
 /// dispatches and combines, forward and backward. Copies share it; when the last goes, its memory is reused.
-/// A CUDA graph uses the plan that it captured, so keep that one as long as the graph.
+/// One that a CUDA graph has captured stays as long as its dispatcher.
 ///
 /// All members are local. Those of an empty plan throw `errc::invalid_argument`.
 class plan {
@@ -33,8 +33,10 @@ class plan {
 
   /// The expert in each of this rank's slots. On the host.
   std::span<const std::int32_t> local_experts() const { return summary().experts; }
-  /// Each slot's first row, and then the end of the last one's padding. In the executor's memory.
+  /// Each slot's first row, and then the end of the last one's padding. In the executor's memory. A plan of
+  /// `dispatch_tokens` has none.
   vector_view<const std::int32_t> offsets() const {
+    check_by_expert();
     return {summary().offsets, std::ssize(local_experts()) + 1};
   }
   /// Each slot's rows, without padding. In the executor's memory.
@@ -42,6 +44,7 @@ class plan {
 
   /// `offsets()` on the host. A GPU plan with fixed sizes has none.
   std::span<const std::int32_t> host_offsets() const {
+    check_by_expert();
     return {on_host().host_offsets, local_experts().size() + 1};
   }
   /// `counts()` on the host. A GPU plan with fixed sizes has none.
@@ -56,6 +59,11 @@ class plan {
   const detail::plan_summary& summary() const {
     detail::require(summary_ != nullptr, "the plan is stale: it is empty, or was moved from.");
     return *summary_;
+  }
+  void check_by_expert() const {
+    detail::require(summary().token_slots == nullptr,
+                    "dispatch_tokens made this plan, so its rows are by token, and not by expert; use the "
+                    "inbox's slots().");
   }
   const detail::plan_summary& on_host() const {
     detail::require(summary().counts_on_host,

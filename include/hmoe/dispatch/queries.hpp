@@ -20,9 +20,9 @@ memory_needs workspace_bytes(const dispatcher_options& options, topology nodes =
 }
 
 /// The exact traffic of one plan, dispatch and combine of `T` on `options.exchange.topology`, given each
-/// rank's ids in host memory. A plan that makes the buffers grow sends more. With a `top_k` of 1, a step that
-/// is not counted picks among replicas by a weight too, so the query may pick others. Local; it allocates,
-/// and moves no row.
+/// rank's ids in host memory. A plan that makes the buffers grow sends more. In a step that
+/// is not counted, a rank's first token also decides which replica takes the first turn, so the query's may
+/// differ. Local; it allocates, and moves no row.
 template <element T>
 layer_traffic dispatch_traffic(const dispatcher_options& options,
                                std::span<const matrix_view<const std::int32_t>> ids_of_rank,

@@ -2,15 +2,19 @@
 /// Keeps a server running while ranks stall, die and come back.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
 #include <hmoe/core/transport.hpp>
-#include <hmoe/detail/placement/recovery_loop.hpp>
+#include <hmoe/core/view.hpp>
+#include <hmoe/detail/recovery/recovery_loop.hpp>
 #include <hmoe/dispatch/placement.hpp>
 
 namespace hmoe {
@@ -61,6 +65,28 @@ class job_state {
     state_.set_placement(layer, table, std::move(adopt), [&] { moe.set_placement(table); });
   }
 
+  /// Collective and blocking, on the host. It moves `weights`, which have a row of `width` for each slot, to
+  /// suit `table`, and then does as `set_placement`. So `weights` must outlive `run_with_recovery`. After a
+  /// failure it has its old values, in memory that no late message can reach.
+  template <class Dispatcher, class U>
+  void move_experts(Dispatcher& moe, const hmoe::placement& table, std::vector<U>& weights,
+                    std::int64_t width, int layer = 0) {
+    const std::int64_t slots = std::ssize(table.experts_of(moe.rank()));
+    const auto moved = std::make_shared<std::vector<U>>(slots * width);
+    try {
+      moe.move_experts(
+          moe.placement(),
+          matrix_view{weights.data(), std::ssize(weights) / std::max<std::int64_t>(width, 1), width}, table,
+          matrix_view{moved->data(), slots, width});
+    } catch (const error&) {
+      const auto sent = std::make_shared<std::vector<U>>(std::exchange(weights, std::vector(weights)));
+      for (const auto& rows : {sent, moved})
+        engine_of(moe).keep_while_in_flight(std::as_bytes(std::span(*rows)), rows);
+      throw;
+    }
+    set_placement(moe, table, [&weights, moved] { weights = std::move(*moved); }, layer);
+  }
+
  private:
   detail::recovery_state& state_;
 };
@@ -99,5 +125,5 @@ std::vector<int> run_with_recovery(Job& job, const recovery_options& options, co
 }  // namespace hmoe
 
 #ifndef HMOE_COMPILED
-#include <hmoe/detail/placement/recovery_loop_impl.hpp>
+#include <hmoe/detail/recovery/recovery_loop_impl.hpp>
 #endif

@@ -34,10 +34,12 @@ HMOE_DETAIL_INLINE std::shared_ptr<idle_wait> make_idle_wait(std::unique_ptr<any
 }
 
 HMOE_DETAIL_INLINE std::int64_t wait_for_work(idle_wait& state, std::int64_t work, time_span longest_idle) {
-  require(work >= 0, "work is ", work, "; it must not be negative.");
-  require(longest_idle > time_span::zero(), "longest_idle is ", longest_idle.count(),
-          " s; it must be above 0.");
   checked_transport& peers = state.peers;
+  peers.counting_refusal([&] {
+    require(work >= 0, "work is ", work, "; it must not be negative.");
+    require(longest_idle > time_span::zero(), "longest_idle is ", longest_idle.count(),
+            " s; it must be above 0.");
+  });
   peers.join();
   peers.begin({.what = operation::wait_for_work});
   std::int64_t* const largest = state.words.data<std::int64_t>();

@@ -3,4 +3,4 @@
 #include <hmoe/detail/comm/idle_wait_impl.hpp>
 #include <hmoe/detail/dispatch/queries_impl.hpp>
 #include <hmoe/detail/placement/balance_impl.hpp>
-#include <hmoe/detail/placement/recovery_loop_impl.hpp>
+#include <hmoe/detail/recovery/recovery_loop_impl.hpp>

@@ -292,13 +292,13 @@ class step_simulation {
     for (int rank = 0; rank < shape_.ranks; ++rank) {
       const room_request& one = all[rank];
       room rows = one.held;
-      if (grows)
-        rows =
-            together
-                ? one.ample(usual)
-                : rows.with(
-                      room_request{rows, room::for_level(0, one.needed[room::inbox], false), one.most}.ample(
-                          {}));
+      // Without counting, a rank grows alone, and only what is in no window.
+      const room alone =
+          query_.path == dispatch_path::shared
+              ? room{{one.needed[room::tokens], one.needed[room::items], 0, one.needed[room::inbox]}}
+              : room::for_level(0, one.needed[room::inbox], false);
+      if (grows && together) rows = one.ample(usual);
+      if (!together && !rows.holds(alone)) rows = room_request{rows, alone, one.most}.ample({});
       const step_memory own = bytes_of(shape_, routes_[rank], rows, windows_);
       if (own.total() > largest.total()) largest = own;
     }

@@ -105,6 +105,7 @@ class mpi_channel {
 
   /// Does what can be done without waiting. Gives whether more will need doing.
   bool tidy() {
+    if (comm_ == MPI_COMM_NULL) return false;
     if (users_ == 0 || member_users_ > 0) drop_stale_messages();
     strays_.remove_if(ended);
     if (users_ == 0) return !close();
@@ -189,7 +190,7 @@ class mpi_channel {
       if (!failed_) check_mpi(MPI_Ibarrier(comm_, &all_closed_.handle), "MPI_Ibarrier");
     }
     if (failed_ || !request_done(all_closed_)) return closing_->elapsed() > longest_closing;
-    if (comm_ != MPI_COMM_NULL) MPI_Comm_free(&comm_);
+    MPI_Comm_free(&comm_);
     return true;
   }
 

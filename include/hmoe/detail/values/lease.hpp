@@ -18,6 +18,8 @@ struct inbox_buffer {
   float* gradients = nullptr;
   std::byte* rows = nullptr;
   std::atomic<int> holders = 0;
+  /// Rises each time that it is handed out.
+  std::atomic<std::uint64_t> use = 0;
   /// Whose inbox it is while held; null if a call has only borrowed it.
   mutable std::atomic<const plan_summary*> plan = nullptr;
 };

@@ -7,6 +7,7 @@
 namespace hmoe::detail {
 
 struct plan_summary {
+  std::uint64_t name = 0;  // no other plan's, of any dispatcher
   std::int64_t tokens = 0;
   std::int64_t inbox_rows = 0;
   std::vector<std::int32_t> experts;      // by slot

@@ -3,9 +3,11 @@
 // program compiles only those that it calls.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 
 #include <hmoe/detail/comm/any_transport.hpp>
@@ -57,6 +59,10 @@ class dispatch_engine {
   void check_inbox_rows(const hmoe::plan& made, const char* name, const any_view& rows, std::int64_t width);
   /// Refuses a plan that another dispatcher made.
   void check_plan(const hmoe::plan& made);
+  /// This rank is leaving a collective call that the others may be in.
+  void count_refusal();
+  /// Holds `owner` while a failed call's messages can still reach `memory`.
+  void keep_while_in_flight(std::span<const std::byte> memory, std::shared_ptr<void> owner);
   /// Poisons the dispatcher, and tells the peers why.
   void abort_call(const std::string& cause);
 

@@ -108,7 +108,16 @@ void dispatch_engine<Backend>::arrange_scales(const coded_rows& rows, scale_layo
   require(reinterpret_cast<std::uintptr_t>(output.data) % alignof(float) == 0,
           "output is not aligned to 4 bytes.");
   check_apart("output", as_row(output), rows);
-  detail::arrange_scales(checks.backend, rows, held, order, output.data);
+  if (held) return detail::arrange_scales(checks.backend, rows, held->plan, held->rows, order, output.data);
+  // In the caller's own matrix, rows that hold no token may be an earlier step's.
+  const bool has_stale_rows =
+      rows.origin.holds(rows.codes.data) && (options().sizing == sizing::fixed || !options().zero_spare_rows);
+  if (has_stale_rows) state_->runner().queue().join_host_work();
+  const plan_summary* const made =
+      has_stale_rows ? state_->parts().memory.live_plan(rows.origin.plan) : nullptr;
+  require(made != nullptr || !has_stale_rows,
+          "the plan of these rows was let go, and only it knows which of them hold tokens.");
+  detail::arrange_scales(checks.backend, rows, made, rows.origin.first, order, output.data);
 }
 
 template <class Backend>
@@ -135,6 +144,17 @@ void dispatch_engine<Backend>::check_inbox_rows(const hmoe::plan& made, const ch
 template <class Backend>
 void dispatch_engine<Backend>::check_plan(const hmoe::plan& made) {
   state_->checks().own(made);
+}
+
+template <class Backend>
+void dispatch_engine<Backend>::count_refusal() {
+  state_->parts().ranks.peers().count_refusal();
+}
+
+template <class Backend>
+void dispatch_engine<Backend>::keep_while_in_flight(std::span<const std::byte> memory,
+                                                    std::shared_ptr<void> owner) {
+  state_->keep_while_in_flight(memory, std::move(owner));
 }
 
 template <class Backend>

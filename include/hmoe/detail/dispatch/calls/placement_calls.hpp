@@ -24,8 +24,11 @@ inline void check_placement(const dispatch_shape& shape, const char* name, const
 template <class Backend>
 void set_placement(dispatch_parts<Backend>& parts, const placement& where) {
   rank_context<Backend>& ranks = parts.ranks;
-  require(!ranks.backend().capturing(), "set_placement cannot be captured in a graph.");
-  const std::uint64_t own_fingerprint = fingerprint(where);  // it may throw, which must not poison
+  std::uint64_t own_fingerprint = 0;
+  ranks.peers().counting_refusal([&] {
+    require(!ranks.backend().capturing(), "set_placement cannot be captured in a graph.");
+    own_fingerprint = fingerprint(where);
+  });
   std::optional<error> refusal;
   ranks.collective(ranks.backend(), {.what = operation::set_placement}, [&] {
     ranks.wait_for_stream(ranks.backend());

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <string>
 
 #include <hmoe/detail/dispatch/move/mover.hpp>
 #include <hmoe/detail/dispatch/plan/carried/shared_planner.hpp>
@@ -90,7 +91,14 @@ void dispatch_shared_tokens(dispatch_parts<Backend>& parts, Backend& on, const t
                                   .plan = &static_cast<const plan_storage&>(summary_of(job.outcome->made)),
                                   .outcome = job.outcome,
                                   .tokens = {.width = 1}};
-  move_along_plan(parts, on, nothing);
+  const std::string cause = cause_of(*job.outcome->refusal);
+  try {
+    move_along_plan(parts, on, nothing);
+  } catch (const error& failure) {
+    if (!parts.ranks.peers().poisoned()) throw;
+    throw error(failure.code(), text(cause_of(failure), " This rank had refused its shared batch: ", cause),
+                failure.native_code(), failure.suspects());
+  }
 }
 
 }  // namespace hmoe::detail

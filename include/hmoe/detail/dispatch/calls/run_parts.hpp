@@ -65,38 +65,55 @@ void check_parts(Dispatcher& moe, std::span<const plan> parts, const any_view& i
   check_batch(moe, tokens_in(parts), inner, outer, inner_name, outer_name);
 }
 
+/// Runs what may refuse a pipeline on some ranks only, whose next calls must then not pass for the others'
+/// parts.
+template <class Dispatcher, class Body>
+void as_pipeline_call(Dispatcher& moe, const Body& body) {
+  try {
+    body();
+  } catch (...) {
+    engine_of(moe).count_refusal();
+    throw;
+  }
+}
+
 /// `send(part)` and `give_back(part, plan, rows)` begin split calls, which the queue of split calls runs in
-/// the order begun.
+/// the order begun. A refusal that one of them ends with is the same on all ranks, and poisons nothing.
 template <class Out, class Dispatcher, class Send, class Experts, class GiveBack>
 void run_parts(Dispatcher& moe, int count, std::int64_t width, const Send& send, Experts& experts,
                const GiveBack& give_back) {
-  const auto abort_call = [&](const std::string& cause) {
-    engine_of(moe).abort_call("the pipeline's experts threw: " + cause);
+  const auto locally = [&](const char* what, const auto& body) {
+    try {
+      return body();
+    } catch (const std::exception& failure) {
+      engine_of(moe).abort_call(text("the pipeline's ", what, " threw: ", cause_of(failure)));
+      throw;
+    } catch (...) {
+      engine_of(moe).abort_call(text("the pipeline's ", what, " threw an unknown exception."));
+      throw;
+    }
   };
-  std::array<decltype(send(0)), parts_in_flight> arriving{send(0)};
-  std::array<decltype(give_back(0, plan(), matrix_view<Out>{})), parts_in_flight> returning;
-  try {
-    for (int part = 1; part < std::min(parts_in_flight, count); ++part) arriving[part] = send(part);
+  const auto begin = [&](int part) { return locally("dispatch", [&] { return send(part); }); };
+  as_pipeline_call(moe, [&] {
+    std::array<decltype(send(0)), parts_in_flight> arriving{send(0)};
+    std::array<decltype(give_back(0, plan(), matrix_view<Out>{})), parts_in_flight> returning;
+    for (int part = 1; part < std::min(parts_in_flight, count); ++part) arriving[part] = begin(part);
     for (int part = 0; part < count; ++part) {
       const int turn = part % parts_in_flight;
       auto current = std::move(arriving[turn]);
-      if (part + parts_in_flight < count) arriving[turn] = send(part + parts_in_flight);
+      if (part + parts_in_flight < count) arriving[turn] = begin(part + parts_in_flight);
       const auto input = current.wait();
-      const inbox<Out> output = moe.template lease<Out>(input.plan(), width);
-      experts(part, input, output.rows());
-      auto next = give_back(part, input.plan(), output.rows());
+      auto next = locally("experts", [&] {
+        const inbox<Out> output = moe.template lease<Out>(input.plan(), width);
+        experts(part, input, output.rows());
+        return give_back(part, input.plan(), output.rows());
+      });
       if (part >= parts_in_flight) returning[turn].wait();
       returning[turn] = std::move(next);
     }
     for (int part = std::max(count - parts_in_flight, 0); part < count; ++part)
       returning[part % parts_in_flight].wait();
-  } catch (const std::exception& failure) {
-    abort_call(cause_of(failure));
-    throw;
-  } catch (...) {
-    abort_call("an unknown exception");
-    throw;
-  }
+  });
 }
 
 }  // namespace hmoe::detail

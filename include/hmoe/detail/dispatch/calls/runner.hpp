@@ -38,7 +38,8 @@ class call_runner {
         queue_.join();
         parts_.ranks.check_usable();
       }
-      if (parts_.ranks.backend().capturing()) prepare_capture(job);
+      if (parts_.ranks.backend().capturing())
+        parts_.ranks.peers().counting_refusal([&] { prepare_capture(job); });
       if (split)
         result.ticket = queue_.submit(job);
       else
@@ -93,6 +94,7 @@ class call_runner {
     const bool crosses = parts_.shape.ranks > 1 && (!windows || parts_.routes.roles.nodes > 1);
     parts_.ranks.check_capture(parts_.ranks.backend(), name, crosses && !(shared && job.plan == nullptr));
     parts_.memory.keep_for_graph();
+    if (job.plan != nullptr) job.plan->captured = true;
   }
 
   dispatch_parts<Backend>& parts_;

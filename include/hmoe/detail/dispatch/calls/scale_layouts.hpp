@@ -115,15 +115,15 @@ struct place_scale {
   }
 };
 
-/// `held` is the inbox that the rows lie in, if any.
+/// `made` is the rows' plan, if it is known, and `first` the first row that it brought.
 template <class Backend>
-void arrange_scales(Backend& on, const coded_rows& rows, const lease& held, const arranged_scales& order,
-                    std::byte* to) {
+void arrange_scales(Backend& on, const coded_rows& rows, const plan_summary* made, const std::byte* first,
+                    const arranged_scales& order, std::byte* to) {
   filled_rows filled;
-  if (held && rows.codes.stride > 0) {
-    const plan_summary& made = *held->plan.load();
-    filled = filled_rows{made.live_rows, made.token_slots == nullptr ? made.offsets : nullptr, made.counts,
-                         std::ssize(made.experts), (rows.codes.data - held->rows) / rows.codes.stride};
+  if (made != nullptr && rows.codes.stride > 0) {
+    filled =
+        filled_rows{made->live_rows, made->token_slots == nullptr ? made->offsets : nullptr, made->counts,
+                    std::ssize(made->experts), (rows.codes.data - first) / rows.codes.stride};
   }
   with_format(rows.format, [&]<class Format>(Format) {
     run(on, each(order.scales(), place_scale<Format>{{rows, {}}, filled, order, to}));

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <utility>
 
 #include <hmoe/detail/dispatch/calls/runner.hpp>
@@ -67,12 +68,14 @@ class dispatch_state {
   ~dispatch_state() {
     runner_->queue().close();
     context_.io().drain();
-    if (!workspace_claim_) return;
     // While a failed call's work can still reach the workspace, no other dispatcher may have it.
     const vector_view<std::byte> given = workspace();
-    if (auto later =
-            context_.peers().in_flight()->deferral_for({given.begin(), given.end()}, Backend::asynchronous)) {
-      later->held = std::move(workspace_claim_);
+    if (workspace_claim_) keep_while_in_flight({given.begin(), given.end()}, std::move(workspace_claim_));
+  }
+
+  void keep_while_in_flight(std::span<const std::byte> memory, std::shared_ptr<void> owner) {
+    if (auto later = context_.peers().in_flight()->deferral_for(memory, Backend::asynchronous)) {
+      later->held = std::move(owner);
       deferred_releases::add(*std::move(later));
     }
   }

@@ -106,6 +106,10 @@ struct view_checks {
       return memory(name, part.bytes());
     };
     lease held = check("codes", given.codes, layout.code_bytes);
+    const rows_origin& origin = given.origin;
+    require(rows == 0 || origin.use == 0 || !origin.holds(given.codes.data) ||
+                (held && held->use == origin.use && held->plan.load()->name == origin.plan),
+            "codes is stale: its inbox was let go. Keep the inbox alive while its rows are in use.");
     check("scales", given.scales, layout.scale_bytes);
     check("row_scales", given.row_scales, layout.row_scales);
     return held;

@@ -78,6 +78,16 @@ class buffers {
     return *std::ranges::find_if(plans_, is_free);
   }
 
+  /// The plan of this name, if the caller still holds it.
+  const plan_storage* live_plan(std::uint64_t name) const {
+    for (const auto* const list : {&plans_, &outgrown_plans_}) {
+      for (const std::shared_ptr<plan_storage>& plan : *list) {
+        if (plan->name == name && !is_free(plan)) return plan.get();
+      }
+    }
+    return nullptr;
+  }
+
   /// Whether the room that `path` takes without counting has windows. Unset before the path's first call.
   std::optional<bool>& decoding_windows(dispatch_path path) {
     return decoding_windows_[path == dispatch_path::shared ? 1 : 0];
@@ -117,6 +127,21 @@ class buffers {
       replace(allocate(room_.with(needed)));
     }
     if (!Backend::freeing_waits || context_.io().ready_to_free()) release_outgrown();
+  }
+
+  /// Calls `grow()`. Where memory is freed only while growing, the call's own inbox, which is still empty,
+  /// must not keep the old ones alive meanwhile.
+  template <class Grow>
+  void growing(lease& held, const Grow& grow) {
+    if (!Backend::freeing_waits || !held) return grow();
+    held = {};
+    try {
+      grow();
+    } catch (...) {
+      held = take_inbox(nullptr, nullptr);
+      throw;
+    }
+    held = take_inbox(nullptr, nullptr);
   }
 
   /// Inside a call: exchanges `held` for an inbox of at least `rows`, which the buffers have room for.
@@ -172,7 +197,9 @@ class buffers {
     std::vector<std::shared_ptr<plan_storage>> plans{};
   };
 
-  static bool is_free(const std::shared_ptr<plan_storage>& plan) { return plan.use_count() == 1; }
+  static bool is_free(const std::shared_ptr<plan_storage>& plan) {
+    return plan.use_count() == 1 && !plan->captured;
+  }
   const dispatch_shape& shape() const { return bounds_.shape; }
   std::shared_ptr<plan_storage> new_plan(const room& rows) const {
     return std::make_shared<plan_storage>(context_, shape(), bounds_.routes, rows);

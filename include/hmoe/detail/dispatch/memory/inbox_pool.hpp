@@ -69,6 +69,7 @@ class inbox_pool {
     require(found != memory_->buffers.end(), "all ", memory_->buffers.size(),
             " inboxes are in use; let one go, or raise the inboxes option.");
     found->plan = plan;
+    ++found->use;
     return lease(share(*found));
   }
 

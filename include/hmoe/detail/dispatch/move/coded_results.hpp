@@ -16,6 +16,23 @@ struct result_coding {
   std::int64_t width = 0;
   element_type type = element_type::f32;
   std::int64_t stride = 0;  // it has room for either
+  bool widened = false;     // from float16
+};
+
+/// By row and column. A format whose scales are powers of two rounds float16's largest values up to 65,536,
+/// which that type would make infinite. Partial sums that are larger still are the caller's own.
+struct keep_in_float16 {
+  static constexpr float largest = 65504;
+  static constexpr float rounded_up = 65536;
+
+  matrix_view<std::byte> rows;
+  divisor width;
+
+  HMOE_HOST_DEVICE void operator()(std::int64_t i) const {
+    const auto [row, column] = split_index(i, width);
+    float& value = reinterpret_cast<float*>(rows.row(row))[column];
+    if (value == rounded_up || value == -rounded_up) value = value > 0 ? largest : -largest;
+  }
 };
 
 template <class Backend>
@@ -43,6 +60,7 @@ void decode_results(rank_context<Backend>& ranks, Backend& on, const result_codi
   on.copy(coded, first, rows * layout.bytes());
   decode_rows(on, decode_job{parts_of(coded, rows, layout, how.format),
                              {first, rows, how.width, how.stride, how.type}});
+  if (how.widened) run(on, each(rows * how.width, keep_in_float16{{first, rows, how.stride}, how.width}));
 }
 
 template <class Backend>

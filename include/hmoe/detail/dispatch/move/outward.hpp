@@ -84,10 +84,9 @@ class outward_mover {
     std::uint32_t* const print =
         &plan_.head.totals->prints.words[job_.what == operation::combine_backward ? batch_prints::gradients
                                                                                   : batch_prints::values];
-    const matrix_view<const std::byte> rows =
-        job_.form == coding::quantized ? job_.coded.codes : job_.tokens.bytes();
-    return std::tuple(few(1, fill_with<std::uint32_t>{print, 0}),
-                      each(plan_.tokens, sample_tokens{rows, plan_.levels[0].terms, parts_.shape.k, print}));
+    const sample_tokens sample{job_.sent_rows(),      job_.coded.scales, as_bytes(job_.coded.row_scales),
+                               plan_.levels[0].terms, parts_.shape.k,    print};
+    return std::tuple(few(1, fill_with<std::uint32_t>{print, 0}), each(plan_.tokens, sample));
   }
 
  private:

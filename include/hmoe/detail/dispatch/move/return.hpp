@@ -63,7 +63,7 @@ class return_mover {
       const std::int64_t coded_bytes =
           job_.coded.format == row_format::none ? 0 : coded_row_bytes(job_.coded.format, width);
       const result_coding coding{job_.coded.format, width, staged,
-                                 std::max(width * size_of(staged), coded_bytes)};
+                                 std::max(width * size_of(staged), coded_bytes), staged != job_.tokens.type};
       walk(inbox.past(first * size_of(job_.tokens.type)), job_.tokens.columns(first, width).bytes(), coding,
            [&](int level, gather_job sums, const auto&... afterwards) {
              describe_sum(sums, level, first, coding);

@@ -60,6 +60,9 @@ struct transfer {
   matrix_view<float> weights_gradient{};
 
   std::int64_t wire_bytes() const { return form == coding::plain ? tokens.row_bytes() : layout.bytes(); }
+  matrix_view<const std::byte> sent_rows() const {
+    return form == coding::quantized ? coded.codes : matrix_view<const std::byte>(tokens.bytes());
+  }
   bool into_own_rows() const { return way == motion::outward && rows.data != nullptr; }
 
   /// For a call that has made its plan, and whose outcome has an inbox with room for it.

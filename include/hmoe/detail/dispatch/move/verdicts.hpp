@@ -2,11 +2,11 @@
 // other's.
 #pragma once
 
-#include <climits>
 #include <cstddef>
 #include <cstdint>
 
 #include <hmoe/detail/dispatch/move/hop_areas.hpp>
+#include <hmoe/detail/dispatch/plan/row_samples.hpp>
 
 namespace hmoe::detail {
 
@@ -87,26 +87,21 @@ struct conclude_verdict {
 
 /// By token: adds a few of its bytes to a print, so that ranks notice if their batches differ.
 struct sample_tokens {
-  /// Evenly spread, from a row's first value to its last.
   static constexpr std::uint32_t samples = 8;
-  /// The widest element.
-  static constexpr std::int64_t sample_bytes = sizeof(float);
+  static constexpr std::uint32_t scale_samples = 3;
 
   matrix_view<const std::byte> rows;
+  matrix_view<const std::byte> scales;  // empty unless the rows are the caller's codes
+  matrix_view<const std::byte> row_scales;
   const address* choices;  // of the first level; a token that has none counts for nothing, whatever it holds
   std::int32_t k;
   std::uint32_t* print;
 
   HMOE_HOST_DEVICE void operator()(std::int64_t token) const {
-    const std::int64_t bytes = smaller(rows.columns, +sample_bytes);
-    std::uint64_t hash = token;
-    for (std::uint32_t sample = 0; sample < samples; ++sample) {
-      const std::byte* const at = rows.row(token) + (rows.columns - bytes) * sample / (samples - 1);
-      std::uint32_t word = 0;
-      for (int i = 0; i < sample_bytes; ++i)
-        word |= i < bytes ? static_cast<std::uint32_t>(at[i]) << (i * CHAR_BIT) : 0;
-      hash = mix(hash, word);
-    }
+    std::uint64_t hash = mix_samples<samples>(token, rows.row(token), rows.columns);
+    if (scales.columns > 0) hash = mix_samples<scale_samples>(hash, scales.row(token), scales.columns);
+    if (row_scales.columns > 0)
+      hash = mix_samples<scale_samples>(hash, row_scales.row(token), row_scales.columns);
     bool chosen = false;
     for (std::int32_t j = 0; j < k; ++j) chosen |= choices[token * k + j].has_row();
     if (chosen) atomic_add(print, static_cast<std::uint32_t>(hash));

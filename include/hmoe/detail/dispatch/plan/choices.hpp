@@ -1,10 +1,12 @@
 // The user's choices as planning reads them, and the slot that each goes to.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include <hmoe/detail/core/choice_ids.hpp>
 #include <hmoe/detail/dispatch/memory/shape.hpp>
+#include <hmoe/detail/dispatch/plan/row_samples.hpp>
 #include <hmoe/detail/placement/slot_map.hpp>
 
 namespace hmoe::detail {
@@ -18,6 +20,9 @@ struct plan_input : choice_ids {
   // In a graph only: the fingerprints of the dispatcher's placement now, and when the graph was captured.
   const std::uint64_t* current_placement = nullptr;
   std::uint64_t captured_placement = 0;
+  // Only if no counts will level the replicas. The ids alone may then be the same at every step.
+  const std::byte* first_row = nullptr;
+  std::int64_t first_row_bytes = 0;
 
   /// A graph has one placement's sizes built in. After `set_placement`, all of its ids count as bad.
   HMOE_HOST_DEVICE bool stale() const {
@@ -30,13 +35,15 @@ struct plan_input : choice_ids {
     return stale() ? no_expert : chosen;
   }
 
-  /// It differs from step to step as the first token's choices do. A lone choice says nothing but its expert,
-  /// so then its weight counts.
-  HMOE_HOST_DEVICE std::uint32_t first_token_print() const {
+  /// It differs from step to step as the first token does.
+  HMOE_HOST_DEVICE std::uint64_t first_token_print() const {
     constexpr std::uint32_t odd_multiplier = 0x9e3779b1;
-    std::uint32_t print = k == 1 && weights != nullptr ? bits_as<std::uint32_t>(weight(0)) : 0;
-    for (std::int32_t j = 0; j < k; ++j) print = print * odd_multiplier + static_cast<std::uint32_t>(id(j));
-    return print;
+    std::uint32_t print = 0;
+    for (std::int32_t j = 0; j < k; ++j) {
+      print = print * odd_multiplier + static_cast<std::uint32_t>(id(j));
+      if (first_row != nullptr) print += bits_as<std::uint32_t>(weight(j));
+    }
+    return first_row == nullptr ? print : mix_samples<2>(print, first_row, first_row_bytes);
   }
 };
 

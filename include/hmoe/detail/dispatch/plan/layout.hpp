@@ -103,7 +103,10 @@ struct plan_layout {
              made_by == planner_kind::counted || !shape.exact()},
         way(made_by == planner_kind::shared ? &routes.shared_tokens : &routes.own_tokens),
         hop_count(static_cast<int>(way->hops.size()) - (straight() ? 1 : 0)) {
-    if (!room.worst_case) room.tokens = std::min(tokens, decoding_batch);
+    // A leader needs room for its whole node's tokens.
+    const bool led = planner == planner_kind::carried && routes.choice.algorithm == algorithm::leader;
+    const std::int64_t sharing = led ? ceil_div(shape.ranks, routes.roles.nodes) : 1;
+    if (!room.worst_case) room.tokens = std::min(tokens, ceil_div(decoding_batch, sharing));
     for (int index = 0; index < hop_count; ++index) {
       hop_layout& one = hops[index];
       const hop& peers = way->hops[index];

@@ -71,8 +71,9 @@ struct plan_level {
 };
 
 struct plan_storage : plan_summary {
-  std::uint64_t owner = 0;   // the dispatcher's identity
-  std::uint64_t number = 0;  // of the call that made it
+  std::uint64_t owner = 0;        // the dispatcher's identity
+  std::uint64_t number = 0;       // of the call that made it
+  mutable bool captured = false;  // a replay may then use it at any time, so it is never reused
   dispatch_path path = dispatch_path::planned;
   plan_layout layout;
   std::array<plan_level, most_hops + 1> levels{};

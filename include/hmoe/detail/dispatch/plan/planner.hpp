@@ -40,6 +40,8 @@ class planner {
         parts.ledger.current_placement().experts_of(parts.ranks.rank());
     made->owner = parts.ranks.peers().current().object;
     made->number = parts.ranks.peers().current().number;
+    made->name = mix(made->owner, made->number);
+    made->captured = !shape.exact() && on.capturing();
     made->path = job.path;
     made->layout = parts.memory.bounds().layout(job.path, kind, windows, choices.most_tokens);
     made->tokens = choices.tokens;

@@ -19,7 +19,8 @@ template <class Backend>
 void adopt_uncounted_plan(planner<Backend>& steps, transfer<Backend>& job) {
   buffers<Backend>& memory = steps.parts.memory;
   try {
-    memory.grow_alone(room::for_level(0, steps.made->inbox_rows, false));
+    const room needed = room::for_level(0, steps.made->inbox_rows, false);
+    if (!memory.held().holds(needed)) memory.growing(job.outcome->buffer, [&] { memory.grow_alone(needed); });
     memory.enlarge(job.outcome->buffer, steps.made->inbox_rows);
   } catch (const error& failure) {
     if (failure.code() != errc::out_of_memory) throw;
@@ -48,6 +49,8 @@ class carried_planner {
       steps_.known = std::min(steps_.known, problem_kind::too_large);
       plan_.tokens = steps_.choices.tokens = 0;
     }
+    steps_.choices.first_row = job_.sent_rows().data;
+    steps_.choices.first_row_bytes = job_.sent_rows().columns;
     plan_.lay_out(parts_.shape);
     job_.plan = &plan_;
     const int hops = plan_.layout.hop_count;

@@ -40,7 +40,7 @@ class counted_planner {
       std::optional<room> needed;
       if (std::shared_ptr<plan_storage> made = counted_planner(parts, on, job).attempt(needed); !needed)
         return made;
-      if (!grow(parts, *needed, job.outcome->refusal)) return nullptr;
+      if (!grow(parts, *needed, *job.outcome)) return nullptr;
     }
   }
 
@@ -54,16 +54,18 @@ class counted_planner {
         outbound_{steps_.space().outbound, {parts.shape.slots, hops_}},
         inbound_{steps_.space().inbound, outbound_.block} {}
 
-  static bool grow(dispatch_parts<Backend>& parts, const room& needed, std::optional<error>& refusal) {
-    const std::optional<error> failure = parts.memory.grow_together(needed, true);
+  static bool grow(dispatch_parts<Backend>& parts, const room& needed, call_outcome& outcome) {
+    std::optional<error> failure;
+    parts.memory.growing(outcome.buffer, [&] { failure = parts.memory.grow_together(needed, true); });
     if (!failure) return true;
     const std::vector<std::int64_t> rows = gather(parts.ranks.peers(), needed[room::inbox]);
     const auto most = std::ranges::max_element(rows);
-    refusal = error(failure->code(),
-                    text("the buffers cannot grow for a plan that brings ", *most, " rows to ",
-                         name_ranks({static_cast<int>(most - rows.begin())}, parts.ranks.nodes()), ": ",
-                         cause_of(*failure), " Nothing has moved, and smaller plans still work."),
-                    failure->native_code());
+    outcome.refusal =
+        error(failure->code(),
+              text("the buffers cannot grow for a plan that brings ", *most, " rows to ",
+                   name_ranks({static_cast<int>(most - rows.begin())}, parts.ranks.nodes()), ": ",
+                   cause_of(*failure), " Nothing has moved, and smaller plans still work."),
+              failure->native_code());
     return false;
   }
 
@@ -89,8 +91,7 @@ class counted_planner {
         return nullptr;
       }
       // A lone rank's plan is complete already.
-      if (!parts_.memory.held().holds(rows) && !grow(parts_, rows, steps_.job.outcome->refusal))
-        return nullptr;
+      if (!parts_.memory.held().holds(rows) && !grow(parts_, rows, *steps_.job.outcome)) return nullptr;
       plan_.lay_out(parts_.shape);
     }
     if (plan_.counts_on_host) plan_.note_live_items();

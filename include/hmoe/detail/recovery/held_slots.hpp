@@ -11,7 +11,7 @@
 #include <vector>
 
 #include <hmoe/detail/comm/agreement.hpp>
-#include <hmoe/detail/placement/surviving_table.hpp>
+#include <hmoe/detail/recovery/surviving_table.hpp>
 
 namespace hmoe::detail {
 

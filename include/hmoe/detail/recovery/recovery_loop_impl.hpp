@@ -12,8 +12,8 @@
 
 #include <hmoe/detail/comm/callers_memory.hpp>
 #include <hmoe/detail/comm/member_election.hpp>
-#include <hmoe/detail/placement/held_slots.hpp>
-#include <hmoe/detail/placement/recovery_loop.hpp>
+#include <hmoe/detail/recovery/held_slots.hpp>
+#include <hmoe/detail/recovery/recovery_loop.hpp>
 
 namespace hmoe::detail {
 
@@ -40,6 +40,7 @@ class recovery_loop final : public recovery_state {
 
   void begin_step(std::int64_t step) override {
     step_ = step;
+    ++steps_begun_;
     if (!election_.is_wanted()) return;
     const char* const cause = "another rank of the job asks to agree on the members again.";
     peers_->abort_call(cause);
@@ -131,6 +132,7 @@ class recovery_loop final : public recovery_state {
       slots_.forget_all();
     }
     const stopwatch watch;
+    steps_begun_ = 0;
     try {
       attempt();
       return true;
@@ -138,8 +140,10 @@ class recovery_loop final : public recovery_state {
       if (!is_recoverable(failure)) throw;
       failure_ = failure;
     }
-    const bool progressed =
-        std::exchange(failed_step_, step_) != step_ || watch.elapsed() > healthy_run * timeout_;
+    // An idle server begins the same step again and again.
+    const bool stalled_later = failure_->code() == errc::timeout && steps_begun_ > 1;
+    const bool progressed = std::exchange(failed_step_, step_) != step_ || stalled_later ||
+                            watch.elapsed() > healthy_run * timeout_;
     failures_in_a_row_ = progressed ? 1 : failures_in_a_row_ + 1;
     return false;
   }
@@ -181,6 +185,7 @@ class recovery_loop final : public recovery_state {
   bool finished_ = false;
   std::vector<int> silent_;
   std::optional<error> failure_;
+  std::int64_t steps_begun_ = 0;  // in this attempt
   std::int64_t failed_step_ = 0;
   int failures_in_a_row_ = 0;
 };
