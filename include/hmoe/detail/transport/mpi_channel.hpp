@@ -105,7 +105,7 @@ class mpi_channel {
 
   /// Does what can be done without waiting. Gives whether more will need doing.
   bool tidy() {
-    if (comm_ == MPI_COMM_NULL) return false;  // its last user freed it while it was still listed as untidy
+    if (comm_ == MPI_COMM_NULL) return false;
     if (users_ == 0 || member_users_ > 0) drop_stale_messages();
     strays_.remove_if(ended);
     if (users_ == 0) return !close();
