@@ -1,5 +1,5 @@
-# find_package(hmoe [COMPONENTS mpi ucx cuda nccl compiled compiled_cuda]) defines hmoe::hmoe, hmoe::compiled, and hmoe::NAME for
-# each component.
+# find_package(hmoe [COMPONENTS mpi ucx cuda nccl c compiled compiled_cuda]) defines hmoe::hmoe, hmoe::compiled, and
+# hmoe::NAME for each component.
 
 include(CMakeFindDependencyMacro)
 include("${CMAKE_CURRENT_LIST_DIR}/hmoe-versions.cmake")
@@ -32,10 +32,17 @@ foreach(hmoe_component mpi ucx cuda nccl)
   endif()
 endforeach()
 
+if("c" IN_LIST hmoe_FIND_COMPONENTS AND EXISTS "${CMAKE_CURRENT_LIST_DIR}/hmoe-c-target.cmake")
+  include("${CMAKE_CURRENT_LIST_DIR}/hmoe-c-target.cmake")
+  set(hmoe_c_FOUND TRUE)
+endif()
+
 include("${CMAKE_CURRENT_LIST_DIR}/hmoe-compiled.cmake")
 get_target_property(hmoe_headers hmoe::hmoe INTERFACE_INCLUDE_DIRECTORIES)
-hmoe_add_compiled(compiled "${hmoe_headers}")
-set(hmoe_compiled_FOUND TRUE)
+if(CMAKE_CXX_COMPILER_LOADED)
+  hmoe_add_compiled(compiled "${hmoe_headers}")
+  set(hmoe_compiled_FOUND TRUE)
+endif()
 if(hmoe_cuda_FOUND AND CMAKE_CUDA_COMPILER_LOADED)
   hmoe_add_compiled(compiled_cuda "${hmoe_headers}")
   set(hmoe_compiled_cuda_FOUND TRUE)
@@ -47,7 +54,8 @@ foreach(hmoe_component IN LISTS hmoe_FIND_COMPONENTS)
     string(CONCAT hmoe_NOT_FOUND_MESSAGE "The component \"${hmoe_component}\" is not available. "
       "mpi needs MPI (MPI_CXX_COMPILER), ucx needs UCX ${hmoe_least_ucx} or newer (UCX_ROOT), "
       "cuda needs CUDA ${hmoe_least_cuda} or newer (CUDAToolkit_ROOT), "
-      "nccl needs CUDA and NCCL ${hmoe_least_nccl} or newer (NCCL_ROOT), compiled needs nothing, "
+      "nccl needs CUDA and NCCL ${hmoe_least_nccl} or newer (NCCL_ROOT), c needs HMOE_BUILD_C, "
+      "compiled needs nothing, "
       "and compiled_cuda needs cuda, and CUDA among the project's languages. There are no others.")
   endif()
 endforeach()

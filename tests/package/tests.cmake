@@ -37,6 +37,14 @@ hmoe_add_package_tests(installed ${options})
 set_tests_properties(package.install PROPERTIES FIXTURES_SETUP installed)
 set_tests_properties(package.installed package.installed.compiled PROPERTIES FIXTURES_REQUIRED installed)
 
+if(TARGET hmoe_c AND Python3_FOUND)
+  hmoe_add_run(package.c LABELS host package
+    COMMAND ${PROJECT_SOURCE_DIR}/cmake/mpi-env ${Python3_EXECUTABLE} ${PROJECT_SOURCE_DIR}/tests/c/test_library.py)
+  set(environment HMOE_CMAKE=${CMAKE_COMMAND} CMAKE_GENERATOR=${CMAKE_GENERATOR}
+    HMOE_PREFIX=${work}/prefix HMOE_LIBDIR=${work}/prefix/${CMAKE_INSTALL_LIBDIR})
+  set_tests_properties(package.c PROPERTIES FIXTURES_REQUIRED installed ENVIRONMENT "${environment}")
+endif()
+
 if(hmoe_has_NCCL AND Python3_FOUND)
   hmoe_add_run(package.toolchain LABELS host package
     COMMAND ${Python3_EXECUTABLE} ${CMAKE_CURRENT_LIST_DIR}/test_toolchain.py)
