@@ -41,6 +41,11 @@ struct ucx_tags {
 };
 
 struct ucx_message {
+  /// nvcc 13.0 crashes on a vector of `std::max_align_t` itself.
+  struct aligned_bytes {
+    std::max_align_t unused;
+  };
+
   int peer = 0;
   ucp_tag_t tag = 0;
   bool receives = false;
@@ -51,7 +56,7 @@ struct ucx_message {
   std::string own;                   // the bytes, unless they are a batch's
   std::shared_ptr<const void> held;  // until it has ended
   /// UCX's request lies here, so that one which never ends is no leak from its pools.
-  std::vector<std::max_align_t> request_room;
+  std::vector<aligned_bytes> request_room;
 
   bool ended() const { return status != UCS_INPROGRESS; }
   void* request() { return request_room.data() + request_room.size(); }

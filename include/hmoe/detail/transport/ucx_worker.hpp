@@ -65,7 +65,8 @@ class ucx_worker {
   ucx_message& add(ucx_messages& list, ucp_tag_t tag, int peer = 0, const void* data = nullptr,
                    std::size_t bytes = 0) {
     if (spare_.empty())
-      spare_.emplace_back().request_room.resize(context_.request_bytes() / sizeof(std::max_align_t) + 1);
+      spare_.emplace_back().request_room.resize(
+          context_.request_bytes() / sizeof(ucx_message::aligned_bytes) + 1);
     list.splice(list.end(), spare_, spare_.begin());
     ucx_message& message = list.back();
     message.peer = peer;
