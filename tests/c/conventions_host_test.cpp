@@ -8,6 +8,10 @@
 
 #include "c/ranks.hpp"
 
+#ifndef __SANITIZE_ADDRESS__
+#include "support/counted_new.hpp"
+#endif
+
 namespace hmoe::test {
 namespace {
 
@@ -130,7 +134,7 @@ TEST_F(CApi, AnInboxOfHalfPrecisionCountsElements) {
   EXPECT_EQ(x.read(), std::vector(c_layer::tokens * c_layer::hidden, three));
 }
 
-TEST_F(CApi, ALayerOutlivesTheHandleOfItsUcxTransport) {
+TEST_F(CApi, ALayerOnUcxOutlivesItsTransportsHandleAndItsStepsAllocateNothing) {
   if ((hmoe_backends() & HMOE_HAS_UCX) == 0) GTEST_SKIP() << "no UCX";
   setenv("UCX_NET_DEVICES", "lo", 1);
   on_c_ranks(2, [](const c_rank& own) {
@@ -147,6 +151,18 @@ TEST_F(CApi, ALayerOutlivesTheHandleOfItsUcxTransport) {
                               own.rank, 2, nullptr),
                         own.rank, options);
     layer.check();
+#ifndef __SANITIZE_ADDRESS__
+    // The fewest, since a long wait on a busy machine sends a notice.
+    std::int64_t fewest = INT64_MAX;
+    for (int step = 0; step < 20; ++step) {
+      const std::int64_t before = allocations;
+      succeed(hmoe_dispatch(layer.moe, HMOE_PATH_DIRECT, &layer.choices, &layer.x.c, nullptr, layer.inbox));
+      const hmoe_inbox_info arrived = layer.arrived();
+      succeed(hmoe_combine(layer.moe, arrived.plan, &arrived.rows, &layer.y.c, nullptr));
+      fewest = std::min(fewest, allocations - before);
+    }
+    EXPECT_EQ(fewest, 0);
+#endif
   });
 }
 

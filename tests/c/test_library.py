@@ -50,7 +50,9 @@ class Library(unittest.TestCase):
             self.assertIn(f"rank {rank}: 0 of 1024 outputs are wrong", said[rank])
 
     def test_it_exports_the_headers_functions_and_nothing_else(self):
-        exported = {line.split()[-1] for line in output_of("nm", "-D", "--defined-only", LIBRARY).splitlines()}
+        exported = {
+            line.split()[-1] for line in output_of("nm", "-D", "--defined-only", LIBRARY).splitlines()
+        }
         declared = set(re.findall(r"\b(hmoe_\w+)\(", (ROOT / "include/hmoe/hmoe.h").read_text()))
         self.assertEqual(exported, declared)
 

@@ -1,42 +1,12 @@
 // Long runs allocate nothing, and leave nothing behind. The sanitizers have their own operator new.
 #include <barrier>
-#include <cstdlib>
 #include <filesystem>
 
 #include "faults/scene.hpp"
 
 #if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
 
-namespace {
-
-std::atomic<std::int64_t> allocations = 0;
-std::atomic<std::int64_t> releases = 0;
-
-[[gnu::noinline]] void* counted_allocation(std::size_t bytes, std::size_t alignment) {
-  void* data = nullptr;
-  if (posix_memalign(&data, std::max(alignment, alignof(std::max_align_t)), bytes) != 0)
-    throw std::bad_alloc();
-  ++allocations;
-  return data;
-}
-
-[[gnu::noinline]] void counted_release(void* data) {
-  if (data != nullptr) ++releases;
-  std::free(data);
-}
-
-}  // namespace
-
-void* operator new(std::size_t bytes) { return counted_allocation(bytes, 1); }
-void* operator new(std::size_t bytes, std::align_val_t alignment) {
-  return counted_allocation(bytes, static_cast<std::size_t>(alignment));
-}
-void operator delete(void* data) noexcept { counted_release(data); }
-void operator delete(void* data, std::size_t /*bytes*/) noexcept { counted_release(data); }
-void operator delete(void* data, std::align_val_t /*alignment*/) noexcept { counted_release(data); }
-void operator delete(void* data, std::size_t /*bytes*/, std::align_val_t /*alignment*/) noexcept {
-  counted_release(data);
-}
+#include "support/counted_new.hpp"
 
 namespace hmoe::test {
 namespace {
