@@ -4,6 +4,7 @@ import copy
 import functools
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -58,6 +59,7 @@ STAY_SPLIT = [
     lambda x: x.new_ones(len(x), 1, 8).lerp_(x.mean(1, keepdim=True), 0.5),
     lambda x: torch.zeros_like(x).copy_(plain(x)),
     lambda x: torch._foreach_add([x, plain(x)], [plain(x), plain(x)])[0],
+    lambda x: x.gather(1, x.topk(2, 1).indices).flip(2).cumsum(1).index_select(2, torch.tensor([5, 0])),
     copy.deepcopy,
 ]
 REDUCTIONS = [
@@ -79,6 +81,10 @@ REFUSED = [
     lambda x: x.cumsum(0),
     lambda x: x.softmax(0),
     lambda x: x.squeeze(),
+    lambda x: x.renorm(2, 1, 0.5),
+    lambda x: torch._weight_norm(x, torch.ones(1, 1, 8), 2),
+    lambda x: x.unique(dim=1),
+    lambda x: x.gather(1, torch.zeros(1, 2, 8, dtype=torch.int64)),
     lambda x: torch.cat([x.flatten(), torch.ones(3)]),
     lambda x: x.flatten(1) @ x.flatten(1).T,
     lambda x: plain(x).copy_(x),
@@ -119,6 +125,11 @@ def test_the_rest_is_refused(table):
             operation(split)
 
 
+def test_safetensors_gets_the_remedy():
+    with pytest.raises(RuntimeError, match="hmoe: .*whole_state_dict"):
+        safetensors.torch.save({"x": pair_of("uneven")[1]})
+
+
 @on_each_table
 def test_one_seed_gives_the_whole_models_numbers(table):
     for draw in (
@@ -140,6 +151,14 @@ def test_gradients_pass_through_reductions_and_to_local():
     whole, split = (each.requires_grad_() for each in pair_of("uneven"))
     (whole.norm() + whole.sin().sum()).backward()
     (split.norm() + split.to_local().sin().sum()).backward()
+    assert_close(split.grad.full_tensor(), whole.grad)
+
+
+@on_each_table
+def test_gradients_pass_through_parts_of_each_expert(table):
+    whole, split = (each.requires_grad_() for each in pair_of(table))
+    for x in (whole, split):
+        (x[:, :3].square().sum() + x[:, 4].norm() + x.chunk(2, 2)[1].sin().sum()).backward()
     assert_close(split.grad.full_tensor(), whole.grad)
 
 

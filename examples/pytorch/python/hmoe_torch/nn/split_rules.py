@@ -13,7 +13,7 @@ from ..ops.groups import ranks_of
 from ..ops.handles import target_of
 from ..ops.placement import Layout
 from ..ops.replicas import table_from, transfer
-from .arguments import map_tensors, named_arguments, schema_of, written
+from .arguments import map_tensors, named_arguments, schema_of, tensors_in, written
 from .split_operands import first_split, holding, own_part
 from .split_reductions import REDUCTIONS, check_for_overflow, reduce_over_experts
 from .split_tensor import SplitTensor
@@ -25,6 +25,17 @@ _BY_ROW = {
     *("_to_copy", "alias", "clone", "copy", "detach", "fill", "zero", "bmm", "baddbmm", "masked_fill"),
     *("empty_like", "full_like", "ones_like", "zeros_like", "floor_divide", "nan_to_num"),
 }
+# These do so too, unless they are told to work along it. Others, as `renorm`, name the dimension they keep.
+_ALONG = {
+    *("cat", "stack", "split", "split_with_sizes", "unsafe_split", "unbind", "select", "narrow", "unfold"),
+    *("squeeze", "unsqueeze", "transpose", "diagonal", "flip", "roll", "rot90", "linalg_cross", "glu"),
+    *("select_scatter", "slice_scatter", "diagonal_scatter", "gather", "scatter", "scatter_add"),
+    *("scatter_reduce", "index_select", "index_add", "index_copy", "index_fill", "index_reduce"),
+    *("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "sort", "topk", "kthvalue", "mode"),
+    *("nanmedian", "std_mean", "var_mean", "softmax", "log_softmax", "_softmax", "_log_softmax"),
+    *("_softmax_backward_data", "_log_softmax_backward_data", "_fft_c2c", "_fft_c2r", "_fft_r2c"),
+}
+_SPREADING = {"slice_backward", "select_backward", "diagonal_backward", "unfold_backward"}
 _RESHAPING = {"view", "_unsafe_view", "expand"}
 _FACTORIES = {"new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros"}
 _DIMENSIONS = ("dim", "dims", "dim0", "dim1", "dim2", "dimension")
@@ -57,7 +68,11 @@ def _rule_for(operation: Any) -> Rule:
         return _reshape
     if name in REDUCTIONS or torch.Tag.reduction in operation.tags:
         return _reduce
-    return _by_row if _is_by_row(name) else _along_other_dimensions
+    if name in _SPREADING:
+        return _spread
+    if name.removesuffix("_") in _ALONG:
+        return _along_other_dimensions
+    return _by_row if _is_by_row(name) else _refuse
 
 
 @functools.cache
@@ -108,9 +123,20 @@ def _touches_experts(operation: Any, split: SplitTensor, given: dict[str, Any]) 
 
 def _along_other_dimensions(operation: Any, split: SplitTensor, args: Any, kwargs: dict[str, Any]) -> Any:
     given = named_arguments(operation, args, kwargs)
-    if _touches_experts(operation, split, given) or torch.Tag.inplace_view in operation.tags:
+    # A shorter index would pick some of the experts, where arithmetic would broadcast.
+    fewer = any(each.dim() == split.dim() and len(each) != len(split) for each in tensors_in(given))
+    if fewer or _touches_experts(operation, split, given) or torch.Tag.inplace_view in operation.tags:
         split.refuse(operation)
     return _by_row(operation, split, args, kwargs)
+
+
+def _spread(operation: Any, split: SplitTensor, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Puts the gradient of a part of each expert among zeros of the shape that `args[1]` gives."""
+    shape, given = args[1], named_arguments(operation, args, kwargs)
+    if shape[0] != len(split) or any(given[name] % len(shape) == 0 for name in _DIMENSIONS if name in given):
+        split.refuse(operation)
+    rows = split.local_rows
+    return holding(split, operation(rows, [len(rows), *shape[1:]], *args[2:], **kwargs))
 
 
 def _reduce(operation: Any, split: SplitTensor, args: Any, kwargs: dict[str, Any]) -> Any:

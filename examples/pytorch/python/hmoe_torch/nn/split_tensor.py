@@ -79,6 +79,12 @@ class SplitTensor(Tensor):
     def data_ptr(self) -> NoReturn:
         self.refuse("reading memory directly")
 
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """It has no memory. PyTorch's error for its address, which some tools catch, would name no remedy."""
+        storage = super().untyped_storage()
+        storage.data_ptr = _no_address
+        return storage
+
     def numpy(self, **_: object) -> NoReturn:
         self.refuse("numpy()")
 
@@ -129,6 +135,10 @@ class SplitTensor(Tensor):
         inner: dict[str, Tensor], layout: Layout, shape: Any, _: object
     ) -> "SplitTensor":
         return SplitTensor(inner["local_rows"], layout, shape[0])
+
+
+def _no_address() -> NoReturn:
+    raise RuntimeError(f"hmoe: a tensor of experts has no address, since it is on several ranks. {REMEDY}")
 
 
 def become_split(tensor: Tensor, split: Tensor, gradient: Tensor | None) -> None:
