@@ -133,6 +133,29 @@ def test_tensor_parallel_weights_are_no_fault(by_hand):
     assert not torch.equal(shared[0].bias, before)
 
 
+def test_a_routers_own_statistics_are_no_fault():
+    class Counting(nn.Linear):
+        def __init__(self):
+            super().__init__(HIDDEN, 8)
+            self.register_buffer("tokens_per_expert", torch.zeros(8))
+
+        def forward(self, tokens):
+            logits = super().forward(tokens)
+            self.tokens_per_expert += logits.argmax(1).bincount(minlength=8)
+            return logits
+
+    whole, split = PAIRS["moe"]()
+    split.layers[0].router = Counting()
+    split.layers[0].router.load_state_dict(whole.layers[0].router.state_dict(), strict=False)
+    check_logits(split, whole)
+
+
+def test_routing_biases_that_differ_are_refused():
+    _, split = PAIRS["moe"](layer_options={"bias": torch.arange(8.0) * dist.get_rank()})
+    with pytest.raises(ValueError, match=f"bias {DRIFT}"):
+        logits_of(split, text_of(0))
+
+
 def test_values_too_few_to_tell_experts_apart_are_no_fault():
     class Scaled(OwnExperts):
         def __init__(self, gate_up, down):

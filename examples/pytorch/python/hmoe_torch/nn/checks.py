@@ -44,7 +44,7 @@ class _Report(NamedTuple):
 
 
 class CheckedChannel(Channel):
-    """Watches the experts within `experts`, and the other tensors of `model`.
+    """Watches the experts within `experts`, and the other parameters and the biases of `model`.
 
     Those whose names start with one of `routers` must be the same on all ranks. Any other may be split by
     hand, as in tensor parallelism, so it only counts once the ranks have been seen to agree on it.
@@ -113,9 +113,9 @@ class CheckedChannel(Channel):
         if (model := self._model()) is None:
             return {}
         own = {id(tensor) for held in held_within(model) for tensor in held.tensors().values()}
-        named = {
-            name: t for name, t in (*model.named_parameters(), *model.named_buffers()) if id(t) not in own
-        }
+        # Any other buffer may count this rank's own tokens.
+        biases = [(name, t) for name, t in model.named_buffers() if "bias" in name]
+        named = {name: t for name, t in (*model.named_parameters(), *biases) if id(t) not in own}
         routers = [name for name in named if name.startswith(self._routers)]
         others = [name for name, t in named.items() if t.requires_grad and not name.startswith(self._routers)]
         chosen = *routers, *others[:: len(others) // MOST_WATCHED + 1]
