@@ -32,6 +32,19 @@ inline hmoe::balance_options read_balance(nb::handle options) {
           .planned_only = field<bool>(options, "planned_only")};
 }
 
+inline hmoe::shadow_options read_shadow_costs(nb::handle costs) {
+  return {.max_shadows = field<std::int64_t>(costs, "max_shadows"),
+          .hidden = field<std::int64_t>(costs, "hidden"),
+          .expert_parameters = field<std::int64_t>(costs, "expert_parameters"),
+          .element_bytes = field<std::int64_t>(costs, "element_bytes"),
+          .parameter_bytes = field<std::int64_t>(costs, "parameter_bytes"),
+          .flops_per_row = field<double>(costs, "flops_per_row"),
+          .flops_per_second = field<double>(costs, "flops_per_second"),
+          .bytes_per_second = field<double>(costs, "bytes_per_second"),
+          .training = field<bool>(costs, "training"),
+          .topology = hmoe::topology::from_labels(field<std::vector<int>>(costs, "nodes"))};
+}
+
 inline void define_placements(nb::module_& scope) {
   using loads = const std::vector<double>&;
   using ranks = const std::vector<int>&;
@@ -43,8 +56,14 @@ inline void define_placements(nb::module_& scope) {
         hmoe::balanced_placement(given, hmoe::topology::from_labels(nodes), read_balance(options)));
   });
   scope.def("rebalanced_placement", [](loads given, ranks nodes, nb::handle current, nb::handle options) {
-    return lists_of(hmoe::rebalanced_placement(given, hmoe::topology::from_labels(nodes),
-                                               read_placement(current), read_balance(options)));
+    hmoe::rebalance_report report;
+    const hmoe::placement table = hmoe::rebalanced_placement(
+        given, hmoe::topology::from_labels(nodes), read_placement(current), read_balance(options), &report);
+    return nb::make_tuple(lists_of(table), report.within_tolerance, report.busiest_load,
+                          report.busiest_from_scratch);
+  });
+  scope.def("shadowed_placement", [](loads given, nb::handle base, nb::handle costs) {
+    return lists_of(hmoe::shadowed_placement(given, read_placement(base), read_shadow_costs(costs)));
   });
   scope.def("placement_without", [](nb::handle table, ranks lost) {
     return lists_of(hmoe::placement_without(read_placement(table), lost));

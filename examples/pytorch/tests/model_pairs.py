@@ -95,7 +95,8 @@ def built(layer_class, experts_class, experts=8):
         torch.manual_seed(seed)
         whole = Net(experts)
         split = copy.deepcopy(whole)
-        dispatcher = hmoe.Dispatcher(experts=experts, top_k=TOP_K, hidden=HIDDEN, max_tokens=32, **options)
+        options.setdefault("max_tokens", 32)
+        dispatcher = hmoe.Dispatcher(experts=experts, top_k=TOP_K, hidden=HIDDEN, **options)
         for i, layer in enumerate(split.layers):
             own = (tensor.detach()[dispatcher.local_experts] for tensor in layer.experts.parameters())
             split.layers[i] = layer_class(

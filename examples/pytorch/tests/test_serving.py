@@ -45,6 +45,27 @@ def test_the_balancer_takes_its_options():
     assert hmoe.experts_to_move(table, hmoe.rebalanced_placement(loads, nodes, table, options)) == 0
 
 
+def test_a_rebalance_reports_how_near_it_came():
+    loads, nodes = [4, 4, 1, 1], [0, 0]
+    for tolerance, busiest in ((0.02, 5), (1, 8)):
+        table, report = hmoe.rebalanced_placement(
+            loads, nodes, hmoe.Placement.even(4, 2), hmoe.Balance(tolerance=tolerance), return_report=True
+        )
+        assert report == hmoe.RebalanceReport(True, busiest, 5)
+        assert max(hmoe.rank_loads(loads, table)) == busiest
+
+    outcomes, nodes, options = set(), [0] * 8, hmoe.Balance(slots=40, tolerance=0)
+    for seed in range(8):
+        before, after = torch.rand(2, 32, generator=torch.Generator().manual_seed(seed))
+        current = hmoe.balanced_placement(before, nodes, options)
+        table, report = hmoe.rebalanced_placement(after, nodes, current, options, return_report=True)
+        tables = table, hmoe.balanced_placement(after, nodes, options)
+        busiest, from_scratch = (max(hmoe.rank_loads(after, each)) for each in tables)
+        assert report == (busiest <= from_scratch, pytest.approx(busiest), pytest.approx(from_scratch))
+        outcomes.add(report.within_tolerance)
+    assert False in outcomes
+
+
 @four_ranks
 def test_weights_move_and_gradients_sum():
     rank, even, table = dist.get_rank(), hmoe.Placement.even(4, 4), hmoe.Placement(4, UNEVEN)

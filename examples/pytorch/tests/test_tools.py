@@ -1,5 +1,6 @@
 """Tools that know nothing of hmoe give the whole model's result, or an error that names the remedy."""
 
+import copy
 import importlib.util
 import weakref
 from functools import partial
@@ -159,6 +160,18 @@ def test_deepspeed_is_refused(make, stage):
     with pytest.raises(ValueError, match=REMEDY):
         optimizer = torch.optim.AdamW(split.parameters())
         check_logits(deepspeed.initialize(model=split, optimizer=optimizer, config=config)[0], whole)
+
+
+@pytest.mark.parametrize("pair", ["moe_with_10_own_experts", "swapped"])
+def test_a_loader_that_replaces_parameters(pair):
+    (whole, _), (_, split) = PAIRS[pair](), PAIRS[pair](seed=1)
+    split.load_state_dict(copy.deepcopy(whole.state_dict()), assign=True)
+    check_logits(split, whole)
+    for path, module in split.named_modules():
+        for name, parameter in whole.get_submodule(path).named_parameters(recurse=False):
+            setattr(module, name, parameter)
+    with pytest.raises(ValueError, match="replaced by a plain tensor.* load_state_dict"):
+        check_logits(split, whole)
 
 
 TABLE = hmoe.Placement(8, [[7, 0, 2], [1, 0], [3, 4, 0], [5, 6, 7]])

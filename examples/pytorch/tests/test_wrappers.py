@@ -263,6 +263,22 @@ def test_activation_checkpointing(pair, checkpoint, windows):
     check_training(whole, split, DistributedDataParallel(split))
 
 
+@pytest.mark.parametrize("weighting", ["input", "expert"])
+def test_a_rank_whose_experts_did_not_run_repeats_a_checkpoints_exchange_with_the_others(weighting):
+    class Weighing(OwnExperts):
+        def forward(self, rows, plan):
+            output = super().forward(rows, plan)
+            return output * plan.row_weights[:, None] if weighting == "expert" and len(rows) else output
+
+    gradients = []
+    for wrap in (lambda layer: layer, checkpoint_wrapper):
+        _, split = built(hmoe.MoE, Weighing)(weighting=weighting, exchange=hmoe.Exchange(timeout=20))
+        split.layers[0] = wrap(split.layers[0])
+        loss_of(logits_of(split, text_of(0, 1))).backward()
+        gradients.append(split.embedding.weight.grad)
+    assert_near(*gradients)
+
+
 @pytest.mark.parametrize("pair", PAIRS)
 def test_a_deep_copy_trains_apart_from_its_original(pair):
     whole, split = PAIRS[pair]()

@@ -10,6 +10,7 @@ from .nn.held import expert_parameters
 from .nn.holding import place_experts
 from .nn.layer import MoE, Routing
 from .nn.saving import whole_state_dict
+from .nn.shadows import Shadows
 from .nn.shard import ExpertShard
 from .nn.split_tensor import SplitTensor
 from .ops.combine import begin_combine, combine, combine_tokens
@@ -22,6 +23,7 @@ from .ops.pending import Pending
 from .ops.placement import (
     Balance,
     Placement,
+    RebalanceReport,
     balanced_placement,
     experts_to_move,
     placement_with,
@@ -73,8 +75,10 @@ __all__ = [
     "Pending",
     "Placement",
     "Plan",
+    "RebalanceReport",
     "Routing",
     "RowFormat",
+    "Shadows",
     "SplitTensor",
     "SwiGLUExperts",
     "TokenInbox",

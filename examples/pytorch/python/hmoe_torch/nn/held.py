@@ -30,13 +30,13 @@ class HeldExperts:
 
     def __init__(self, module: nn.Module, common: Sequence[str] = ()) -> None:
         state = {"module": module, "common": tuple(common), "engine": None, "layout": None}
-        self.__setstate__(state | {"earlier_samples": {}, "whole_samples": {}})
+        self.__setstate__(state | {"split_names": set(), "earlier_samples": {}, "whole_samples": {}})
         vars(module)[_ATTRIBUTE] = self
         hide_from_fully_shard(module, True)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is under no wrapper until it is wrapped."""
-        kept = "module", "common", "engine", "layout", "earlier_samples", "whole_samples"
+        kept = "module", "common", "engine", "layout", "split_names", "earlier_samples", "whole_samples"
         return {name: getattr(self, name) for name in kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -44,6 +44,7 @@ class HeldExperts:
         self.common: tuple[str, ...] = state["common"]
         self.engine: Engine | None = state["engine"]
         self.layout: Layout | None = state["layout"]  # of the plain tensors, which cannot say so themselves
+        self.split_names: set[str] = state["split_names"]  # of those that have had a row for each expert
         self.earlier_samples: ExpertSamples = state["earlier_samples"]
         self.whole_samples: ExpertSamples = state["whole_samples"]
         self.wrappers = Wrappers(self.module)
@@ -51,6 +52,7 @@ class HeldExperts:
         self.marked: dict[int, Tensor] = {}  # the plain parameters whose gradients get a mark, by identity
         self.loads_labelled = True
         self.training_calls = 0
+        self.has_shadows = False  # whether their layer may give them any
         live_held.add(self)
 
     def bind(self, engine: Engine) -> None:
@@ -71,6 +73,7 @@ class HeldExperts:
         for tensor in self.tensors().values() if self.is_stacked() else ():
             if not isinstance(tensor, SplitTensor) and tensor.shape[:1] == (len(self.layout.experts),):
                 keep_rows(tensor, self.layout, lambda rows: rows)
+        self.split_names = {name for name, each in self.tensors().items() if isinstance(each, SplitTensor)}
 
     def retire(self) -> None:
         """A module around this one has taken over."""
@@ -137,6 +140,13 @@ class HeldExperts:
                     f"{name} is laid out for another placement, with experts {list(own.experts)} here. "
                     "Change the placement with hmoe_torch.place_experts(model, table), which moves the "
                     "weights too."
+                )
+            is_replaced = name in self.split_names and not isinstance(tensor, SplitTensor)
+            if is_replaced and tensor.shape[:1] != (len(layout.experts),):
+                raise ValueError(
+                    f"hmoe: the experts' {name} has been replaced by a plain tensor of shape "
+                    f"{list(tensor.shape)}, but this rank holds experts {list(layout.experts)}. Give the "
+                    "whole model's tensor to load_state_dict, or to the parameter's copy_."
                 )
 
     def sample(self) -> ExpertSamples:

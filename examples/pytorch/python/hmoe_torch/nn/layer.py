@@ -20,6 +20,7 @@ from .casting import Conversion, sparing
 from .checks import channel_for
 from .held import held_within
 from .holding import bind, hold_for_layer
+from .shadows import Shadows, dispatch_with_shadows, weights_to_shadow
 
 OwnGate = Callable[..., tuple[Tensor, Tensor]]
 _ROUTERS = ("router.", "noise_router.", "gate.", "bias")
@@ -50,9 +51,13 @@ class MoE(nn.Module):
 
     With a `dispatch_format`, tokens travel in it, and are decoded for the experts. With a `combine_format`,
     the sums that cross the network travel in that. Gradients pass straight through both, and are not rounded.
+
+    With `shadows`, each step may copy its hottest experts to the emptiest ranks. `experts` then sees a row
+    of each tensor for each of `plan.local_experts`. Such a layer stays out of compiled graphs.
     """
 
     bias: Tensor | None
+    shadows: Shadows | None
 
     def __init__(
         self,
@@ -70,6 +75,7 @@ class MoE(nn.Module):
         dispatch_format: RowFormat | None = None,
         combine_format: RowFormat | None = None,
         check_weights: bool = True,
+        shadows: Shadows | None = None,
     ) -> None:
         super().__init__()
         native_format("dispatch_format", dispatch_format)
@@ -88,8 +94,19 @@ class MoE(nn.Module):
         self.noise_router = noise_router
         self.register_buffer("bias", bias)
         self._top_k = dispatcher.top_k
+        self.shadows = shadows
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "shadows" and value is not None:
+            if not isinstance(value, Shadows):
+                raise ValueError(f"hmoe: shadows is {value!r}; it must be a Shadows, with a rank's speeds.")
+            weights_to_shadow(self.dispatcher, self.experts)
+            self._uncompiled = torch.compiler.disable(
+                MoE._run, reason="hmoe: a layer with shadows chooses them on the host, between two graphs."
+            )
+        elif name == "shadows":
+            for held in held_within(self):
+                held.has_shadows = False
         before = getattr(self, name, None)
         super().__setattr__(name, value)
         if name == "dispatcher":
@@ -104,6 +121,11 @@ class MoE(nn.Module):
 
     def forward(self, states: Tensor, *, return_routing: bool = False, **arrays: Any) -> Any:
         """Gives the output, and with `return_routing` a `Routing` too. `arrays` go to the gate."""
+        if self.shadows is not None:
+            return self._uncompiled(self, states, return_routing, arrays)
+        return self._run(states, return_routing, arrays)
+
+    def _run(self, states: Tensor, return_routing: bool, arrays: dict[str, Any]) -> Any:
         tokens = states.reshape(-1, states.shape[-1])
         logits = None if self.router is None else self.router(tokens)
         if isinstance(self.gate, AnyGate):
@@ -113,9 +135,11 @@ class MoE(nn.Module):
         if self.capacity is not None:
             ids, weights = apply_capacity(ids, weights, self.capacity, self._batch_ranks())
         sent = tokens if self.dispatch_format is None else quantize(tokens, self.dispatch_format, decode=True)
-        plan, rows = dispatch_routed(
-            Routed(self.hmoe_channel, ids, weights), self.dispatcher.layer_path, sent
-        )
+        routed = Routed(self.hmoe_channel, ids, weights)
+        if self.shadows is None:
+            plan, rows = dispatch_routed(routed, self.dispatcher.layer_path, sent)
+        else:
+            plan, rows = dispatch_with_shadows(self.shadows, self.dispatcher, self.experts, routed, sent)
         rows = self.experts(rows, plan)
         addend = None if self.shared_expert is None else self.shared_expert(tokens)
         if isinstance(self.gate, Gate) and self.gate.identity_experts:

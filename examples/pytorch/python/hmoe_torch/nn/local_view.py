@@ -17,17 +17,23 @@ from .split_tensor import SplitTensor, local_rows, split_like
 
 # Takes the names of the tensors that need a gradient, and their plain values; gives what to use for those.
 Intercept = Callable[[Sequence[str], Sequence[Tensor]], Sequence[Tensor]]
+# Takes the plain values of all split tensors; gives them with a row for each shadow too.
+Widen = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 _FEATURE = "running split experts"
 
 
 def with_local_view(
-    experts: nn.Module, intercept: Intercept, forward: Callable[[], Any], only_split: bool = False
+    experts: nn.Module,
+    intercept: Intercept,
+    forward: Callable[[], Any],
+    only_split: bool = False,
+    widen: Widen | None = None,
 ) -> tuple[Any, list[Tensor]]:
     """Gives `forward()`, and those of the tensors it was shown that need a gradient."""
 
     def run() -> tuple[Any, list[Tensor]]:
         with _unseen_by_checkpoints() if only_split and _is_eager_training() else nullcontext():
-            view = _LocalView(experts, intercept if torch.is_grad_enabled() else None, only_split)
+            view = _LocalView(experts, intercept if torch.is_grad_enabled() else None, only_split, widen)
         try:
             return forward(), view.trained
         finally:
@@ -39,6 +45,14 @@ def with_local_view(
     from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as unchecked
 
     return unchecked(run)
+
+
+def is_viewed(module: nn.Module) -> bool:
+    """Whether a view has already made its split tensors plain."""
+    return not any(
+        isinstance(tensor, SplitTensor) and not isinstance(owner, parametrize.ParametrizationList)
+        for _, owner, *_, tensor in _tensors_of(module)
+    )
 
 
 def _is_eager_training() -> bool:
@@ -53,8 +67,11 @@ def _unseen_by_checkpoints() -> Any:
 class _LocalView:
     """Changes the module when it is made, until `close`. A view inside another finds nothing to change."""
 
-    def __init__(self, experts: nn.Module, intercept: Intercept | None, only_split: bool) -> None:
+    def __init__(
+        self, experts: nn.Module, intercept: Intercept | None, only_split: bool, widen: Widen | None
+    ) -> None:
         self._replaced: list[tuple[dict[str, Any], str, Tensor, Tensor]] = []
+        self._by_expert: list[tuple[dict[str, Any], str]] = []  # where the values with a row for each are
         self._parametrized: list[tuple[nn.Module, type, list[str]]] = []
         found = [each for each in _tensors_of(experts) if not only_split or isinstance(each[-1], SplitTensor)]
         values = [_plain(tensor) for *_, tensor in found]
@@ -67,6 +84,8 @@ class _LocalView:
         for (_, owner, table, key, tensor), value in zip(found, values, strict=True):
             if isinstance(owner, parametrize.ParametrizationList) and isinstance(tensor, SplitTensor):
                 value = split_like(value, tensor.detach()) if value.requires_grad else tensor
+            elif isinstance(tensor, SplitTensor):
+                self._by_expert.append((table, key))
             if value is not tensor:
                 self._replaced.append((table, key, tensor, value))
                 table[key] = value
@@ -74,18 +93,27 @@ class _LocalView:
             for module in experts.modules():
                 if parametrize.is_parametrized(module):
                     self._evaluate(module)
+            if widen is not None:
+                self._widen(widen)
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
+        for table, key, tensor, value in reversed(self._replaced):
+            if table[key] is value:  # unless the experts have assigned a buffer anew
+                table[key] = tensor
         for module, kind, names in self._parametrized:
             module.__class__ = kind
             for name in names:
                 del vars(module)[name]
-        for table, key, tensor, value in self._replaced:
-            if table[key] is value:  # unless the experts have assigned a buffer anew
-                table[key] = tensor
+
+    def _widen(self, widen: Widen) -> None:
+        own = [table[key] for table, key in self._by_expert]
+        for (table, key), before, value in zip(self._by_expert, own, widen(own), strict=True):
+            self._replaced.append((table, key, before, value))
+            table[key] = value
+            self.trained += [value] if value.requires_grad else []
 
     def _evaluate(self, module: nn.Module) -> None:
         """A parametrization, such as a LoRA adapter, is written for the whole model's tensor."""
@@ -96,6 +124,9 @@ class _LocalView:
         self._parametrized.append((module, type(module), list(plain)))
         module.__class__ = parametrize.type_before_parametrizations(module)
         vars(module).update(plain)
+        self._by_expert += [
+            (vars(module), n) for n, value in values.items() if isinstance(value, SplitTensor)
+        ]
 
 
 def _tensors_of(experts: nn.Module) -> list[tuple[str, nn.Module, dict[str, Any], str, Tensor]]:

@@ -17,10 +17,12 @@ from ..ops.place import packed
 from ..ops.placement import Layout
 from ..ops.plan import Plan
 from ..ops.replicas import transfer
+from ..routing.recomputation import is_recomputing
 from .held import HeldExperts, live_held
-from .local_view import with_local_view
+from .local_view import is_viewed, with_local_view
 from .own_gradients import ExpertGradient, mark
 from .schedule import expect_new_weights, is_due
+from .shadows import with_shadows
 from .split_tensor import SplitTensor
 
 
@@ -32,12 +34,15 @@ def run_experts(held: HeldExperts, forward: Callable[[Tensor], Tensor], rows: Te
         _enter_op(held.handle, training)
     else:
         held.bind(plan.engine)
-        _enter(held, plan.layout, training)
+        _enter(held, plan.home, training)
     if plan.engine.size == 1 and not any(isinstance(each, SplitTensor) for each in held.module.parameters()):
         return forward(rows)
     dtype = _compute_dtype(held)
+    widen = None if plan.layout is plan.home else partial(with_shadows, plan)
     with torch.autocast(rows.device.type, dtype) if dtype else contextlib.nullcontext():
-        output, trained = with_local_view(held.module, partial(_intercept, held), lambda: forward(rows))
+        output, trained = with_local_view(
+            held.module, partial(_intercept, held), lambda: forward(rows), widen=widen
+        )
     if training and not plan.is_traced and (rows.shape[0] == 0 or not output.requires_grad):
         weights = [plan.row_weights] if plan.engine.options.weighting == "expert" else []
         return depending_on(output, [rows, *weights, *trained])
@@ -48,16 +53,24 @@ def run_part(
     held: HeldExperts, path: str, part: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
     """The `forward` of a submodule, which a checkpoint may call again long after the experts' own."""
+    if held.has_shadows and is_recomputing() and not is_viewed(part):
+        raise ValueError(
+            f"hmoe: a checkpoint runs the experts' {path} again without their shadows. Checkpoint the layer, "
+            "or the whole module of experts."
+        )
     intercept = partial(_intercept, held, prefix=f"{path}.")
     return with_local_view(part, intercept, lambda: forward(*args, **kwargs), only_split=True)[0]
 
 
 def depending_on(output: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-    """Keeps a rank whose experts did not run in the backward pass's collective calls, with zero gradients."""
+    """Keeps a rank whose experts did not run in the backward pass's collective calls, with zero gradients.
+
+    The square saves a tensor, so that under a checkpoint this rank repeats the dispatch when the others do.
+    """
     for tensor in inputs:
         if tensor.requires_grad:
             local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
-            output = output + local.flatten()[:0].sum().to(output.dtype)
+            output = output + local.flatten()[:0].square().sum().to(output.dtype)
     return output
 
 

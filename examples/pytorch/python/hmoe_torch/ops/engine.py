@@ -86,6 +86,7 @@ class Engine:
         self._may_have_failed = False
         self._use(Form(options.dtype, Place(options.device).device, options.top_k, options.hidden))
         self.layout = Layout(Placement.even(options.experts, self.size), self.rank, new_key(self))
+        self._table = self.layout.placement  # the compiled dispatcher's, which may have a call's shadows
         live_engines[self] = None
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Engine":
@@ -112,9 +113,27 @@ class Engine:
         return self.links_on(torch.device("cpu")).gather_objects(purpose, mine)
 
     def set_placement(self, table: Placement) -> None:
-        self.built.native.set_placement(table)
+        self._plan_by(table)
         if table != self.layout.placement:
             self.layout = Layout(table, self.rank, self.layout.engine_key)
+        self._table = self.layout.placement
+
+    def reserve_slots(self, slots: int) -> None:
+        """Lets a table give a rank this many. Collective."""
+        even = -(-self.options.experts // self.size)
+        if slots > even + self.options.spare_slots:
+            self.options.spare_slots = slots - even
+            self._drop_all_built()
+            self._use(self.form)
+            self._plan_by(self._table)
+
+    def _plan_by(self, table: Placement) -> None:
+        self.built.native.set_placement(table)
+        self._table = table
+
+    def _drop_all_built(self) -> None:
+        self._earlier_counters = [self.counters()]
+        self._built.clear()
 
     def counters(self) -> dict[str, Any]:
         return add_up([*self._earlier_counters, *(each.native.counters() for each in self._built.values())])
@@ -136,6 +155,8 @@ class Engine:
         A rank that needs another one refuses the call, which tells the others at no steady cost.
         """
         self.check()
+        if (table := channel.table or self.layout.placement) is not self._table:
+            self._plan_by(table)
         layer = (channel.tag + tag) % TAGS
         tag = channel.mix_into(layer)
         while True:
@@ -198,10 +219,9 @@ class Engine:
         while self.options.max_tokens is None and room < max(note.tokens for note in notes):
             room *= 2  # so that a slowly growing batch rebuilds rarely
         if room != self.room or attempt.form.device != self.form.device:
-            self._earlier_counters = [self.counters()]
-            self._built.clear()
+            self._drop_all_built()
         self._use(attempt.form, room)
-        self.built.native.set_placement(self.layout.placement)
+        self._plan_by(self._table)
 
     def _use(self, form: Form, room: int | None = None) -> None:
         """Those of other dtypes are kept, since a model and its copy may take turns."""
@@ -226,6 +246,7 @@ class Channel:
     def __init__(self, engine: Engine, tag: int) -> None:
         self.engine, self.tag = engine, tag
         self.handle = handle_for(self, owns=False)
+        self.table: Placement | None = None  # for its next plan, in place of the engine's
         self._copies = 0
 
     def tag_of_a_copy(self) -> int:

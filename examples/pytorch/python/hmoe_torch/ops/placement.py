@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
@@ -90,6 +90,14 @@ class Balance:
     planned_only: bool = False
 
 
+class RebalanceReport(NamedTuple):
+    """How near a rebalance came to a table made from scratch. Loads are as `rank_loads` gives them."""
+
+    within_tolerance: bool  # if not, `balanced_placement` does better, but moves most experts
+    busiest_load: float
+    busiest_from_scratch: float
+
+
 def _floats(loads: Loads) -> list[float]:
     if isinstance(loads, Tensor) and loads.dim() != 1:
         raise ValueError(f"hmoe: loads has the shape {list(loads.shape)}; it must have 1 dimension.")
@@ -110,10 +118,21 @@ def rebalanced_placement(
     nodes: Sequence[int],
     current: Placement,
     options: Balance = Balance(),  # noqa: B008 (it is frozen)
-) -> Placement:
-    """As `balanced_placement`, but changes few of the slots of `current`."""
-    lists = _host().rebalanced_placement(_floats(loads), list(nodes), current, options)
-    return Placement(current.experts, lists)
+    *,
+    return_report: bool = False,
+) -> Any:
+    """As `balanced_placement`, but changes few of the slots of `current`, and so may miss the tolerance.
+
+    With `return_report` it gives a `RebalanceReport` too, which says whether it did.
+    """
+    lists, *report = _host().rebalanced_placement(_floats(loads), list(nodes), current, options)
+    table = Placement(current.experts, lists)
+    return (table, RebalanceReport(*report)) if return_report else table
+
+
+def shadowed_placement(loads: Loads, base: Placement, costs: object) -> Placement:
+    """`costs` has the fields of `hmoe::shadow_options`, with `nodes` for its topology."""
+    return Placement(base.experts, _host().shadowed_placement(_floats(loads), base, costs))
 
 
 def placement_without(table: Placement, lost: Iterable[int]) -> Placement:

@@ -43,7 +43,8 @@ class Plan:
 
     def __init__(self, channel: Channel, handle: Tensor, path: str, weights: Tensor, inbox_rows: int) -> None:
         self.engine: Engine = channel.engine
-        self.layout = channel.engine.layout
+        self.home = channel.engine.layout  # where the experts' weights are kept
+        self.layout = self.home  # a layer adds this step's shadows
         self.handle = handle
         self.path = path
         self.weights = weights  # the routing's, through which their gradient flows
@@ -53,6 +54,11 @@ class Plan:
     @property
     def tokens(self) -> int:
         return self.weights.shape[0]
+
+    @property
+    def local_experts(self) -> list[int]:
+        """The expert in each of this rank's slots: the dispatcher's, and then any shadows."""
+        return list(self.layout.experts)
 
     @property
     def offsets(self) -> Tensor:

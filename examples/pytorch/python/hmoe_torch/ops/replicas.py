@@ -25,10 +25,16 @@ def table_from(text: str) -> Placement:
     return Placement(int(experts), [[int(expert) for expert in held.split(",") if expert] for held in ranks])
 
 
-def transfer(engine: Engine, before: Placement, rows: Tensor, after: Placement, summed: bool) -> Tensor:
-    """The dispatcher's device carries the rows, which a model that has not run yet may not be on."""
+def transfer(
+    engine: Engine, before: Placement, rows: Tensor, after: Placement, summed: bool, in_place: bool = False
+) -> Tensor:
+    """The dispatcher's device carries the rows, which a model that has not run yet may not be on.
+
+    A rank may work `in_place` if its own slots stay as they are, and the others only gain some.
+    """
     place, native = engine.built
-    moved = rows.new_empty(_slots(engine, after), *rows.shape[1:], device=place.device)
+    sent = rows.to(place.device).contiguous()
+    moved = sent if in_place else sent.new_empty(_slots(engine, after), *rows.shape[1:])
     width = math.prod(rows.shape[1:])
 
     def as_matrix(tensor: Tensor) -> Tensor:
@@ -36,7 +42,7 @@ def transfer(engine: Engine, before: Placement, rows: Tensor, after: Placement, 
             return tensor.view(len(tensor), width)
         return flat_bytes(tensor).view(len(tensor), width * tensor.element_size())
 
-    tensors = {"rows": as_matrix(rows.to(place.device).contiguous()), "moved": as_matrix(moved)}
+    tensors = {"rows": as_matrix(sent), "moved": as_matrix(moved)}
     place.call(native.sum_replicas if summed else native.move_experts, tensors, before, after)
     return moved.to(rows.device)
 

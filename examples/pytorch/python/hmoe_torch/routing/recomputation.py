@@ -18,7 +18,9 @@ _calls: defaultdict[tuple[torch.device, torch.Size], _Calls] = defaultdict(lambd
 
 
 def is_recomputing() -> bool:
-    return global_name("torch._C", "_current_graph_task_id", "running_counts")() != -1
+    return (
+        global_name("torch._C", "_current_graph_task_id", "telling a recomputation from a first call")() != -1
+    )
 
 
 def counts_as_first_seen(logits: Tensor, earlier_counts: Tensor) -> Tensor:
