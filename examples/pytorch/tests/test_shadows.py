@@ -164,6 +164,18 @@ def test_lora(table, plans):
     assert_shadowed(plans[:1])
 
 
+def test_shadows_change_no_output_of_a_layer_with_quantised_rows_and_a_capacity(plans):
+    layer = skewed(summation="by_choice")[1].layers[0]
+    layer.dispatch_format, layer.whole_batch = "int8", True
+    layer.capacity = hmoe.Capacity(experts=8, factor=2)
+    tokens = torch.randn(RANKS, 9, HIDDEN)[dist.get_rank()]
+    output, routing = layer(tokens, return_routing=True)
+    layer.shadows = None
+    assert_near(output, layer(tokens))
+    assert (routing.ids < 0).any() == (dist.get_rank() > 1)  # experts 0 and 1 have room for 18 tokens each
+    assert_shadowed(plans)
+
+
 def test_the_compiler_goes_around_the_layer(plans):
     original, split = skewed()
     check_logits(torch.compile(split, backend="eager"), original)

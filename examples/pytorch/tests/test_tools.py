@@ -117,7 +117,7 @@ def test_an_optimizer_that_mixes_experts_is_refused(name):
 @pytest.mark.parametrize(
     ("optimizer", "clip", "error"),
     [
-        (RIGHT["prodigy"], None, "router.* should be the same on all ranks.* clip_grad_norm_"),
+        (RIGHT["prodigy"], None, "Prodigy's .* should be the same on all ranks.* clip_grad_norm_"),
         (SGD, clip_by_torch_norm, "router.* should be the same on all ranks.* clip_grad_norm_"),
         (REFUSED["gathering"], None, "hold the same values.*expert_parameters"),
         (REFUSED["zero"], None, "hold the same values.*expert_parameters"),
@@ -135,6 +135,18 @@ def test_with_separate_modules_the_checks_catch_those_tools(optimizer, clip, err
             optimizer.zero_grad()
     with pytest.raises(ValueError, match=error):
         hmoe.whole_state_dict(split)
+
+
+@pytest.mark.parametrize("name", ["prodigy", "d_adapt"])
+def test_an_optimizer_of_separate_modules_alone_that_sums_over_them_is_caught(name):
+    _, split = with_separate_modules()
+    optimizer = RIGHT[name](hmoe.expert_parameters(split.requires_grad_(False)))
+    for parameter in hmoe.expert_parameters(split):
+        parameter.requires_grad_()
+    with pytest.raises(ValueError, match="'s .* for the experts' 0.weight should be the same on all ranks"):
+        for _ in range(3):
+            backward_on_own_text(split)
+            optimizer.step()
 
 
 @pytest.mark.parametrize("experts", [8, 4])

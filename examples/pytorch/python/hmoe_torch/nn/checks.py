@@ -127,6 +127,7 @@ class CheckedChannel(Channel):
         report = _Report({name: rows[0] for name, rows in zip(tensors, samples, strict=True)}, {}, {}, {})
         for path, held in self._held():
             held.require(self.engine.layout)
+            report.replicated.update({path + name: (x,) for name, x in held.optimizer_numbers().items()})
             kinds = held.sample(), held.earlier_samples, held.whole_samples
             for into, found in zip(report[1:], kinds, strict=True):
                 into.update({path + name: sample for name, sample in found.items()})
@@ -139,8 +140,10 @@ class CheckedChannel(Channel):
             if not all(name in report.replicated for report in reports):
                 continue
             distances = [distance([first], [report.replicated[name]]) for report in reports]
-            required = name.startswith(self._routers) or name in self._agreed
-            if max(distances) <= max(ROUNDING, torch.finfo(tensors[name].dtype).eps / 2):
+            # What is no tensor is an optimizer's number, which may be a sum over one rank's experts.
+            required = name.startswith(self._routers) or name in self._agreed or name not in tensors
+            dtype = tensors[name].dtype if name in tensors else torch.float32
+            if max(distances) <= max(ROUNDING, torch.finfo(dtype).eps / 2):
                 if required or len(set(first)) > 1:  # the parts of a constant are equal however it is split
                     agreed.add(name)
             elif required:

@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
 from ..ops.engine import Engine, live_engines
 from ..ops.handles import handle_for
@@ -52,6 +53,8 @@ class HeldExperts:
         self.marked: dict[int, Tensor] = {}  # the plain parameters whose gradients get a mark, by identity
         self.loads_labelled = True
         self.training_calls = 0
+        # The last of each class that has stepped the plain parameters, by the class's name.
+        self.optimizers: weakref.WeakValueDictionary[str, Optimizer] = weakref.WeakValueDictionary()
         self.has_shadows = False  # whether their layer may give them any
         live_held.add(self)
 
@@ -148,6 +151,19 @@ class HeldExperts:
                     f"{list(tensor.shape)}, but this rank holds experts {list(layout.experts)}. Give the "
                     "whole model's tensor to load_state_dict, or to the parameter's copy_."
                 )
+
+    def optimizer_numbers(self) -> dict[str, float]:
+        """Those that the plain parameters' groups hold, such as a step size that the optimizer estimates."""
+        if not self.optimizers:
+            return {}
+        names, numbers = {id(parameter): name for name, parameter in self.parameters().items()}, {}
+        for kind, optimizer in self.optimizers.items():
+            for group in optimizer.param_groups:
+                first = next((names[id(each)] for each in group["params"] if id(each) in names), None)
+                for key, value in group.items() if first else ():
+                    if isinstance(value, float):
+                        numbers[f"{kind}'s {key} for the experts' {first}"] = value
+        return numbers
 
     def sample(self) -> ExpertSamples:
         assert self.layout is not None

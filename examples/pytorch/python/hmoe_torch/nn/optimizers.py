@@ -54,6 +54,8 @@ def _prepare(optimizer: Optimizer) -> None:
         expect_new_weights()
     experts = list(split_parameters(optimizer))
     for _, parameter, held in experts:
+        if not isinstance(parameter, SplitTensor):
+            held.optimizers[type(optimizer).__name__] = optimizer
         # State that was loaded, or made before the experts were split or moved, is not yet this rank's part.
         state = optimizer.state.get(parameter, {})
         for name, value in state.items():
