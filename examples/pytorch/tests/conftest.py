@@ -107,6 +107,12 @@ def pytest_sessionstart():
         dist.init_process_group("gloo", timeout=timedelta(seconds=GROUP_SECONDS))
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("slow") and "HMOE_SLOW_TESTS" not in os.environ:
+            item.add_marker(pytest.mark.skip(reason="the stage pytorch-oldest runs it"))
+
+
 def pytest_collection_finish():
     gc.freeze()  # so that a collection need not walk PyTorch and transformers
 

@@ -7,7 +7,7 @@ import pytest
 SCRIPT = Path(__file__).parents[1] / "benchmark.py"
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_every_shape_gets_a_row(torchrun, ranks):
     models = ["switch", "mixtral", "qwen3_moe", "deepseek_v3"]
     job = torchrun(ranks, str(SCRIPT), "--models", *models, "--tokens", "8", "--rounds", "1", "--backward")

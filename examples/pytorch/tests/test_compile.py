@@ -22,7 +22,7 @@ import hmoe_torch as hmoe
 
 pytestmark = pytest.mark.four_ranks
 
-# Each rank compiles each graph, so the usual run has few of them, and gives Inductor one.
+# Each rank compiles each graph, so the usual run has few of them, and none for Inductor.
 THOROUGH = "HMOE_ALL_GRAPHS" in os.environ
 BACKEND = "inductor" if THOROUGH else "aot_eager"
 slow = pytest.mark.skipif(not THOROUGH, reason="the stage pytorch-tools runs it")
@@ -78,7 +78,8 @@ MODELS = PAIRS | {"own": built(hmoe.MoE, GatheringExperts, experts=10)}
 @pytest.mark.parametrize(
     ("pair", "backend", "options"),
     [
-        ("moe", "inductor", {}),
+        ("moe", "aot_eager", {}),
+        pytest.param("moe", "inductor", {}, marks=pytest.mark.slow),
         pytest.param("own", BACKEND, {"path": "planned"}, marks=slow),
         pytest.param("swapped", BACKEND, {}, marks=slow),
     ],

@@ -72,8 +72,14 @@ def check_training(whole, split, wrapped, norm_type=2.0, foreach=None):
     check_same_weights(whole, split)
 
 
-@pytest.mark.parametrize("wrapper", WRAPPERS)
-@pytest.mark.parametrize("pair", PAIRS)
+@pytest.mark.parametrize(
+    ("pair", "wrapper"),
+    [
+        pytest.param(pair, wrapper, marks=[] if pair == "swapped" or wrapper == "ddp" else pytest.mark.slow)
+        for pair in PAIRS
+        for wrapper in WRAPPERS
+    ],
+)
 def test_clipped_steps(pair, wrapper):
     whole, split = PAIRS[pair]()
     check_training(whole, split, WRAPPERS[wrapper](split))
@@ -250,7 +256,7 @@ CHECKPOINTS = {
 }
 
 
-@pytest.mark.parametrize("windows", [True, False])
+@pytest.mark.parametrize("windows", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("checkpoint", CHECKPOINTS)
 @pytest.mark.parametrize("pair", ["moe_with_3_experts", "swapped"])
 def test_activation_checkpointing(pair, checkpoint, windows):
