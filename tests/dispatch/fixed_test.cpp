@@ -53,11 +53,13 @@ TEST_F(FixedSizes, TooManyTokensOnOneRankFailAllOnceAndLeaveItUsable) {
         return moe.plan(routing{ids.matrix(1).slice(0, tokens), weights.matrix(1).slice(0, tokens)});
       };
       if (on_gpu) {
-        if (world.rank() == 1)
+        if (world.rank() == 1) {
           EXPECT_TRUE(refuses({"3 tokens, but max_tokens is 2"}, [&] { plan_first(3); }));
-        else
+          moe.synchronize();
+        } else {
           plan_first(2);
-        EXPECT_TRUE(refuses({"rank 1 (node ", "bad ids or arguments"}, [&] { moe.synchronize(); }));
+          EXPECT_TRUE(refuses({"rank 1 (node ", "bad ids or arguments"}, [&] { moe.synchronize(); }));
+        }
       } else {
         EXPECT_TRUE(refuses({"on rank 1 (node ", "3 tokens, but max_tokens is 2"},
                             [&] { plan_first(world.rank() == 1 ? 3 : 2); }));

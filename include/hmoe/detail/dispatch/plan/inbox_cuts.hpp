@@ -48,8 +48,9 @@ struct inbox_cuts {
 
   HMOE_HOST_DEVICE std::int32_t rows() const {
     const std::int32_t of_slots = starts[slots];
-    const std::int32_t tokens = before(slots, sources);
-    return cells[cell_count()] == INT32_MAX ? INT32_MAX : of_tokens ? tokens : of_slots;
+    const std::int32_t before_tokens = cells[std::int64_t{slots} * sources];
+    const std::int32_t total = cells[cell_count()];
+    return total == INT32_MAX ? INT32_MAX : of_tokens ? total - before_tokens : of_slots;
   }
   HMOE_HOST_DEVICE problem own_problem() const {
     const std::int32_t largest = -notes->negated_largest_count;
@@ -74,14 +75,14 @@ struct read_cell {
   HMOE_HOST_DEVICE auto operator()(std::int32_t index) const {
     const std::int32_t source = first_source + index;
     const auto words = blocks.of(source);
-    const auto kind = static_cast<problem_kind>(words[count_block::kind]);
-    const problem found =
-        problem::of(words[count_block::tag] == tag ? kind : smaller(kind, problem_kind::other_tag), source);
     // After a failure on a GPU, what was received means nothing.
-    return [words, found, stopped = is_set(halted), last = slots, of_tokens = block.tokens(),
-            heard = &notes->heard](std::int32_t column) {
+    return [=, this, kind = words[count_block::kind], their_tag = words[count_block::tag],
+            stopped = is_set(halted), last = slots, of_tokens = block.tokens()](std::int32_t column) {
       const std::int32_t rows = words[column == last ? of_tokens : count_block::first_slot + column];
-      if (column == last && !stopped) heard->note(found);
+      const auto said = static_cast<problem_kind>(kind);
+      if (column == last && !stopped)
+        notes->heard.note(
+            problem::of(their_tag == tag ? said : smaller(said, problem_kind::other_tag), source));
       return stopped ? 0 : rows;
     };
   }
@@ -112,12 +113,15 @@ struct close_plan {
     const bool is_final = tally != nullptr && found.kind() != problem_kind::too_large &&
                           found.kind() != problem_kind::must_grow;
     return [=, this, all = cuts, failed = own.is_failure()](std::int32_t slot) {
+      // A GPU waits for all of these loads at once.
       const std::int32_t from_source = all.before(slot, source + 1) - all.before(slot, source);
+      const std::int32_t start = all.starts[slot];
+      const std::int32_t rows = all.before(slot, all.sources);
       if (from_source != 0 && slot < all.slots && is_final) atomic_add(&rows_received[source], from_source);
       if (source != 0) return;
-      offsets[slot] = failed ? 0 : all.starts[slot];
+      offsets[slot] = failed ? 0 : start;
       if (slot < all.slots)
-        counts[slot] = failed ? 0 : all.before(slot, all.sources);
+        counts[slot] = failed ? 0 : rows;
       else
         conclude(own, heard, found, is_final);
     };
