@@ -1,5 +1,6 @@
 """Tools that know nothing of hmoe give the whole model's result, or an error that names the remedy."""
 
+import copy
 import importlib.util
 import weakref
 from functools import partial
@@ -116,7 +117,7 @@ def test_an_optimizer_that_mixes_experts_is_refused(name):
 @pytest.mark.parametrize(
     ("optimizer", "clip", "error"),
     [
-        (RIGHT["prodigy"], None, "router.* should be the same on all ranks.* clip_grad_norm_"),
+        (RIGHT["prodigy"], None, "Prodigy's .* should be the same on all ranks.* clip_grad_norm_"),
         (SGD, clip_by_torch_norm, "router.* should be the same on all ranks.* clip_grad_norm_"),
         (REFUSED["gathering"], None, "hold the same values.*expert_parameters"),
         (REFUSED["zero"], None, "hold the same values.*expert_parameters"),
@@ -134,6 +135,18 @@ def test_with_separate_modules_the_checks_catch_those_tools(optimizer, clip, err
             optimizer.zero_grad()
     with pytest.raises(ValueError, match=error):
         hmoe.whole_state_dict(split)
+
+
+@pytest.mark.parametrize("name", ["prodigy", "d_adapt"])
+def test_an_optimizer_of_separate_modules_alone_that_sums_over_them_is_caught(name):
+    _, split = with_separate_modules()
+    optimizer = RIGHT[name](hmoe.expert_parameters(split.requires_grad_(False)))
+    for parameter in hmoe.expert_parameters(split):
+        parameter.requires_grad_()
+    with pytest.raises(ValueError, match="'s .* for the experts' 0.weight should be the same on all ranks"):
+        for _ in range(3):
+            backward_on_own_text(split)
+            optimizer.step()
 
 
 @pytest.mark.parametrize("experts", [8, 4])
@@ -159,6 +172,18 @@ def test_deepspeed_is_refused(make, stage):
     with pytest.raises(ValueError, match=REMEDY):
         optimizer = torch.optim.AdamW(split.parameters())
         check_logits(deepspeed.initialize(model=split, optimizer=optimizer, config=config)[0], whole)
+
+
+@pytest.mark.parametrize("pair", ["moe_with_10_own_experts", "swapped"])
+def test_a_loader_that_replaces_parameters(pair):
+    (whole, _), (_, split) = PAIRS[pair](), PAIRS[pair](seed=1)
+    split.load_state_dict(copy.deepcopy(whole.state_dict()), assign=True)
+    check_logits(split, whole)
+    for path, module in split.named_modules():
+        for name, parameter in whole.get_submodule(path).named_parameters(recurse=False):
+            setattr(module, name, parameter)
+    with pytest.raises(ValueError, match="replaced by a plain tensor.* load_state_dict"):
+        check_logits(split, whole)
 
 
 TABLE = hmoe.Placement(8, [[7, 0, 2], [1, 0], [3, 4, 0], [5, 6, 7]])

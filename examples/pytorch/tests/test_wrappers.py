@@ -72,8 +72,14 @@ def check_training(whole, split, wrapped, norm_type=2.0, foreach=None):
     check_same_weights(whole, split)
 
 
-@pytest.mark.parametrize("wrapper", WRAPPERS)
-@pytest.mark.parametrize("pair", PAIRS)
+@pytest.mark.parametrize(
+    ("pair", "wrapper"),
+    [
+        pytest.param(pair, wrapper, marks=[] if pair == "swapped" or wrapper == "ddp" else pytest.mark.slow)
+        for pair in PAIRS
+        for wrapper in WRAPPERS
+    ],
+)
 def test_clipped_steps(pair, wrapper):
     whole, split = PAIRS[pair]()
     check_training(whole, split, WRAPPERS[wrapper](split))
@@ -250,7 +256,7 @@ CHECKPOINTS = {
 }
 
 
-@pytest.mark.parametrize("windows", [True, False])
+@pytest.mark.parametrize("windows", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("checkpoint", CHECKPOINTS)
 @pytest.mark.parametrize("pair", ["moe_with_3_experts", "swapped"])
 def test_activation_checkpointing(pair, checkpoint, windows):
@@ -261,6 +267,22 @@ def test_activation_checkpointing(pair, checkpoint, windows):
         else:
             split.layers[i] = checkpoint_wrapper(layer, **CHECKPOINTS[checkpoint])
     check_training(whole, split, DistributedDataParallel(split))
+
+
+@pytest.mark.parametrize("weighting", ["input", "expert"])
+def test_a_rank_whose_experts_did_not_run_repeats_a_checkpoints_exchange_with_the_others(weighting):
+    class Weighing(OwnExperts):
+        def forward(self, rows, plan):
+            output = super().forward(rows, plan)
+            return output * plan.row_weights[:, None] if weighting == "expert" and len(rows) else output
+
+    gradients = []
+    for wrap in (lambda layer: layer, checkpoint_wrapper):
+        _, split = built(hmoe.MoE, Weighing)(weighting=weighting, exchange=hmoe.Exchange(timeout=20))
+        split.layers[0] = wrap(split.layers[0])
+        loss_of(logits_of(split, text_of(0, 1))).backward()
+        gradients.append(split.embedding.weight.grad)
+    assert_near(*gradients)
 
 
 @pytest.mark.parametrize("pair", PAIRS)

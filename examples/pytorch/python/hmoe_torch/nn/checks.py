@@ -44,7 +44,7 @@ class _Report(NamedTuple):
 
 
 class CheckedChannel(Channel):
-    """Watches the experts within `experts`, and the other tensors of `model`.
+    """Watches the experts within `experts`, and the other parameters and the biases of `model`.
 
     Those whose names start with one of `routers` must be the same on all ranks. Any other may be split by
     hand, as in tensor parallelism, so it only counts once the ranks have been seen to agree on it.
@@ -113,9 +113,9 @@ class CheckedChannel(Channel):
         if (model := self._model()) is None:
             return {}
         own = {id(tensor) for held in held_within(model) for tensor in held.tensors().values()}
-        named = {
-            name: t for name, t in (*model.named_parameters(), *model.named_buffers()) if id(t) not in own
-        }
+        # Any other buffer may count this rank's own tokens.
+        biases = [(name, t) for name, t in model.named_buffers() if "bias" in name]
+        named = {name: t for name, t in (*model.named_parameters(), *biases) if id(t) not in own}
         routers = [name for name in named if name.startswith(self._routers)]
         others = [name for name, t in named.items() if t.requires_grad and not name.startswith(self._routers)]
         chosen = *routers, *others[:: len(others) // MOST_WATCHED + 1]
@@ -127,6 +127,7 @@ class CheckedChannel(Channel):
         report = _Report({name: rows[0] for name, rows in zip(tensors, samples, strict=True)}, {}, {}, {})
         for path, held in self._held():
             held.require(self.engine.layout)
+            report.replicated.update({path + name: (x,) for name, x in held.optimizer_numbers().items()})
             kinds = held.sample(), held.earlier_samples, held.whole_samples
             for into, found in zip(report[1:], kinds, strict=True):
                 into.update({path + name: sample for name, sample in found.items()})
@@ -139,8 +140,10 @@ class CheckedChannel(Channel):
             if not all(name in report.replicated for report in reports):
                 continue
             distances = [distance([first], [report.replicated[name]]) for report in reports]
-            required = name.startswith(self._routers) or name in self._agreed
-            if max(distances) <= max(ROUNDING, torch.finfo(tensors[name].dtype).eps / 2):
+            # What is no tensor is an optimizer's number, which may be a sum over one rank's experts.
+            required = name.startswith(self._routers) or name in self._agreed or name not in tensors
+            dtype = tensors[name].dtype if name in tensors else torch.float32
+            if max(distances) <= max(ROUNDING, torch.finfo(dtype).eps / 2):
                 if required or len(set(first)) > 1:  # the parts of a constant are equal however it is split
                     agreed.add(name)
             elif required:
