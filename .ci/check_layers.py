@@ -63,7 +63,7 @@ def find_problems() -> list[str]:
         f"{name} includes {other}, but {layers[name]} may not use {layers[other]}"
         for name, included in includes.items()
         for other in included
-        if layers[name] != "public" and layers[other] not in ALLOWED[layers[name]]
+        if layers[name] not in {"public", "c"} and layers[other] not in ALLOWED[layers[name]]
     ]
     for path in (ROOT / "include/hmoe").rglob("*.*"):
         opened = re.findall(

@@ -32,6 +32,7 @@ KIB = 1024
 # Large enough for its bytes to count, and small enough for 1,024 ranks in one process.
 EXPERT_FLOATS = 64 * KIB
 MOST_BYTES = 1 << 30  # in all ranks' send buffers together: 16 MiB each on 64 ranks
+MOST_PADDED_RANKS = 64  # past it, simulating so many large messages at once takes too long
 
 SETTINGS = {
     # One address space and small stacks, or 1,024 ranks would not fit.
@@ -118,6 +119,8 @@ def print_costs(ranks: int) -> None:
         "the same, if the call gives a bound of 1": ("direct-bounded:1", "direct:1"),
         "a direct one-token step over counts and then rows in plain MPI": ("direct:1", "counts-then-rows:1"),
     }
+    if ranks > MOST_PADDED_RANKS:
+        pairs = {text: pair for text, pair in pairs.items() if pair[0] != "direct-fixed:1"}
     replicas = f"replicas:{EXPERT_FLOATS}"
     exchanges = [f"{name}:{KIB}" for name in (*SCHEMES, "auto", "calibrated")]
     steps = dict.fromkeys(work for pair in pairs.values() for work in pair)

@@ -4,7 +4,7 @@ include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 set(hmoe_package_dir ${CMAKE_INSTALL_DATADIR}/cmake/hmoe)
 
-install(DIRECTORY include/ kernels/ DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(DIRECTORY include/ kernels/ DESTINATION ${CMAKE_INSTALL_INCLUDEDIR} REGEX "/detail/c$" EXCLUDE)
 install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DATADIR}/doc/hmoe)
 foreach(component hmoe mpi ucx cuda nccl)
   install(TARGETS hmoe_${component} EXPORT hmoe-${component}-target

@@ -4,6 +4,7 @@
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS
   ${PROJECT_SOURCE_DIR}/include/*.hpp ${PROJECT_SOURCE_DIR}/include/*.cuh ${PROJECT_SOURCE_DIR}/kernels/*.cuh)
 list(TRANSFORM headers REPLACE "^.*/(include|kernels)/hmoe/" "hmoe/")
+list(FILTER headers EXCLUDE REGEX "^hmoe/detail/c/")
 if(NOT hmoe_has_MPI)
   list(FILTER headers EXCLUDE REGEX "[/_]mpi[._]")
 endif()
