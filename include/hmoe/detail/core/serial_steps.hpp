@@ -17,10 +17,11 @@ void run_serially(const few_step<Body>& step) {
 
 template <class RowBody>
 void run_serially(const few_step<by_cell<RowBody>>& step) {
-  const std::int32_t columns = step.body.columns;
+  const std::int32_t last = step.body.columns - 1;
   for (std::int32_t row = 0; row < step.body.rows; ++row) {
     const auto body = step.body.row_body(row);
-    for (std::int32_t column = 0; column < columns; ++column) body(column);
+    for (std::int32_t column = 0; column < last; ++column) body(column, false);
+    body(last, true);
   }
 }
 
@@ -33,23 +34,27 @@ void run_serially(const few_step<both_bodies<First, Second>>& step) {
 // These two are copied, since a local copy cannot alias what it writes.
 template <class Value>
 void run_serially(const scan_step<Value> step) {
-  std::int32_t sum = 0;
+  // It saturates only as it is stored, so that each value waits for one addition.
+  std::int64_t sum = 0;
+  const auto saturated = [&] { return static_cast<std::int32_t>(std::min<std::int64_t>(sum, INT32_MAX)); };
   for (std::int64_t i = 0; i < step.size; ++i) {
-    const std::int32_t value = step.value(i);
-    step.sums[i] = sum;
-    sum = saturating_add{}(sum, value);
+    const auto value = static_cast<std::uint32_t>(step.value(i));
+    step.sums[i] = saturated();
+    sum += value;
   }
-  step.sums[step.size] = sum;
+  step.sums[step.size] = saturated();
 }
 
 /// The cells are in column-major order.
 template <class RowValue>
 void run_serially(const scan_step<by_cell<RowValue>>& step) {
   const std::int64_t rows = step.value.rows;
-  const std::int32_t columns = step.value.columns;
+  const std::int32_t last = step.value.columns - 1;
   for (std::int32_t row = 0; row < rows; ++row) {
     const auto value = step.value.row_body(row);
-    for (std::int32_t column = 0; column < columns; ++column) step.sums[column * rows + row] = value(column);
+    for (std::int32_t column = 0; column < last; ++column)
+      step.sums[column * rows + row] = value(column, false);
+    step.sums[last * rows + row] = value(last, true);
   }
   run_serially(scan(step.size, read_from{step.sums}, step.sums));
 }

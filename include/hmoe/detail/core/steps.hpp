@@ -96,8 +96,9 @@ few_step<Body> few(std::int64_t size, const Body& body) {
   return {size, body};
 }
 
-/// A body or a value by cell of a table. `row_body(row)` gives what to call for each column, so that the host
-/// does a row's common work once.
+/// A body or a value by cell of a table. `row_body(row)` gives what to call with each column, and with
+/// whether it is the last. So the host does a row's common work once, and has a simple loop for the other
+/// columns.
 template <class RowBody>
 struct by_cell {
   RowBody row_body;
@@ -109,7 +110,8 @@ struct by_cell {
   HMOE_HOST_DEVICE auto operator()(std::int64_t cell) const {
     const auto [outer, inner] = split_index(cell, column_major ? rows : columns);
     const auto other = static_cast<std::int32_t>(outer);
-    return row_body(column_major ? inner : other)(column_major ? other : inner);
+    const std::int32_t column = column_major ? other : inner;
+    return row_body(column_major ? inner : other)(column, column == columns - 1);
   }
 };
 

@@ -66,7 +66,6 @@ template <class Blocks>
 struct read_cell {
   Blocks blocks;
   count_block block;
-  std::int32_t slots;
   std::int32_t first_source;  // as a rank
   std::int32_t tag;
   plan_notes* notes;
@@ -77,10 +76,10 @@ struct read_cell {
     const auto words = blocks.of(source);
     // After a failure on a GPU, what was received means nothing.
     return [=, this, kind = words[count_block::kind], their_tag = words[count_block::tag],
-            stopped = is_set(halted), last = slots, of_tokens = block.tokens()](std::int32_t column) {
-      const std::int32_t rows = words[column == last ? of_tokens : count_block::first_slot + column];
+            stopped = is_set(halted), of_tokens = block.tokens()](std::int32_t column, bool is_last) {
+      const std::int32_t rows = words[is_last ? of_tokens : count_block::first_slot + column];
       const auto said = static_cast<problem_kind>(kind);
-      if (column == last && !stopped)
+      if (is_last && !stopped)
         notes->heard.note(
             problem::of(their_tag == tag ? said : smaller(said, problem_kind::other_tag), source));
       return stopped ? 0 : rows;
@@ -112,15 +111,15 @@ struct close_plan {
         heard.with(own).with(choices.stale() ? problem::of(problem_kind::stale_graph, cuts.self) : problem{});
     const bool is_final = tally != nullptr && found.kind() != problem_kind::too_large &&
                           found.kind() != problem_kind::must_grow;
-    return [=, this, all = cuts, failed = own.is_failure()](std::int32_t slot) {
+    return [=, this, all = cuts, failed = own.is_failure()](std::int32_t slot, bool is_last) {
       // A GPU waits for all of these loads at once.
       const std::int32_t from_source = all.before(slot, source + 1) - all.before(slot, source);
       const std::int32_t start = all.starts[slot];
       const std::int32_t rows = all.before(slot, all.sources);
-      if (from_source != 0 && slot < all.slots && is_final) atomic_add(&rows_received[source], from_source);
+      if (from_source != 0 && !is_last && is_final) atomic_add(&rows_received[source], from_source);
       if (source != 0) return;
       offsets[slot] = failed ? 0 : start;
-      if (slot < all.slots)
+      if (!is_last)
         counts[slot] = failed ? 0 : rows;
       else
         conclude(own, heard, found, is_final);

@@ -94,7 +94,7 @@ struct pass_block {
 
   HMOE_HOST_DEVICE auto operator()(std::int32_t block) const {
     return [made = is_source ? own.of(block) : own_block{}, passed = is_source ? nullptr : from.of(block),
-            place = to.of(block), stopped = is_set(halted)](std::int32_t index) {
+            place = to.of(block), stopped = is_set(halted)](std::int32_t index, bool /*is_last*/) {
       if (!stopped) place[index] = passed == nullptr ? made[index] : passed[index];
     };
   }

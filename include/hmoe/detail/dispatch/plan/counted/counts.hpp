@@ -42,7 +42,7 @@ struct write_request {
 
   HMOE_HOST_DEVICE auto operator()(std::int32_t rank) const {
     return [this, rank, made = own.of(rank), place = outbound.of(rank),
-            first_of_hops = outbound.block.of_hop(0)](std::int32_t index) {
+            first_of_hops = outbound.block.of_hop(0)](std::int32_t index, bool /*is_last*/) {
       const int hop = (index - first_of_hops) / count_block::words_per_hop;
       const int word = (index - first_of_hops) % count_block::words_per_hop;
       place[index] = index < first_of_hops      ? made[index]
@@ -120,7 +120,9 @@ struct write_reply {
   }
 
   HMOE_HOST_DEVICE auto operator()(std::int32_t rank) const {
-    return [this, rank, place = outbound.of(rank)](std::int32_t index) { place[index] = word(rank, index); };
+    return [this, rank, place = outbound.of(rank)](std::int32_t index, bool /*is_last*/) {
+      place[index] = word(rank, index);
+    };
   }
 };
 
