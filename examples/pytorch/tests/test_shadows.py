@@ -176,6 +176,45 @@ def test_shadows_change_no_output_of_a_layer_with_quantised_rows_and_a_capacity(
     assert_shadowed(plans)
 
 
+def test_experts_may_ask_the_dispatcher_for_their_slots(plans):
+    seen = []
+
+    class Asking(OwnExperts):
+        def forward(self, rows, plan):
+            seen.append(layer.dispatcher.local_experts)
+            return super().forward(rows, plan)
+
+    layer = skewed(Asking)[1].layers[0]
+    layer(torch.zeros(8, HIDDEN))
+    assert seen == [plans[0].local_experts]
+    assert layer.dispatcher.local_experts == [2 * dist.get_rank(), 2 * dist.get_rank() + 1]
+    assert_shadowed(plans)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_experts_that_update_a_buffer_are_refused(mode):
+    class Counting(OwnExperts):
+        def __init__(self, gate_up, down):
+            super().__init__(gate_up, down)
+            self.register_buffer("seen", torch.zeros(len(down)))
+
+        def forward(self, rows, plan):
+            self.seen += plan.counts
+            return super().forward(rows, plan)
+
+    layer = skewed(Counting)[1].layers[0]
+    with pytest.raises(ValueError, match="changed their seen"), mode():
+        layer(torch.zeros(8, HIDDEN))
+
+
+def test_ranks_with_different_speeds_are_refused():
+    layer = skewed(shadows=hmoe.Shadows(flops_per_second=1 + dist.get_rank(), bytes_per_second=1))[1].layers[
+        0
+    ]
+    with pytest.raises(ValueError, match="must give the same shadows"):
+        layer(torch.zeros(8, HIDDEN))
+
+
 def test_the_compiler_goes_around_the_layer(plans):
     original, split = skewed()
     check_logits(torch.compile(split, backend="eager"), original)

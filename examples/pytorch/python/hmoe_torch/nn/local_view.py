@@ -35,7 +35,9 @@ def with_local_view(
         with _unseen_by_checkpoints() if only_split and _is_eager_training() else nullcontext():
             view = _LocalView(experts, intercept if torch.is_grad_enabled() else None, only_split, widen)
         try:
-            return forward(), view.trained
+            output = forward()
+            view.require_unwritten()
+            return output, view.trained
         finally:
             view.close()
 
@@ -72,6 +74,7 @@ class _LocalView:
     ) -> None:
         self._replaced: list[tuple[dict[str, Any], str, Tensor, Tensor]] = []
         self._by_expert: list[tuple[dict[str, Any], str]] = []  # where the values with a row for each are
+        self._widened: list[tuple[dict[str, Any], str, Tensor, int]] = []
         self._parametrized: list[tuple[nn.Module, type, list[str]]] = []
         found = [each for each in _tensors_of(experts) if not only_split or isinstance(each[-1], SplitTensor)]
         values = [_plain(tensor) for *_, tensor in found]
@@ -94,10 +97,21 @@ class _LocalView:
                 if parametrize.is_parametrized(module):
                     self._evaluate(module)
             if widen is not None:
-                self._widen(widen)
+                # Only tensors that are made outside inference mode count their writes.
+                with torch.inference_mode(False), torch.set_grad_enabled(intercept is not None):
+                    self._widen(widen)
         except BaseException:
             self.close()
             raise
+
+    def require_unwritten(self) -> None:
+        for table, key, value, writes in self._widened:
+            if table[key] is not value or _writes_to(value) != writes:
+                table[key] = value  # so that `close` restores it
+                raise ValueError(
+                    f"hmoe: the experts changed their {key} while they had shadows, whose changes would be lost. "
+                    "Update it outside the experts, or turn shadows off."
+                )
 
     def close(self) -> None:
         for table, key, tensor, value in reversed(self._replaced):
@@ -113,6 +127,7 @@ class _LocalView:
         for (table, key), before, value in zip(self._by_expert, own, widen(own), strict=True):
             self._replaced.append((table, key, before, value))
             table[key] = value
+            self._widened.append((table, key, value, _writes_to(value)))
             self.trained += [value] if value.requires_grad else []
 
     def _evaluate(self, module: nn.Module) -> None:
@@ -137,6 +152,10 @@ def _tensors_of(experts: nn.Module) -> list[tuple[str, nn.Module, dict[str, Any]
         for key, tensor in table.items()
         if tensor is not None
     ]
+
+
+def _writes_to(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else member(tensor, "_version", _FEATURE)
 
 
 def _plain(tensor: Tensor) -> Tensor:

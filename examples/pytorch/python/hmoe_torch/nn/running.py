@@ -22,7 +22,7 @@ from .held import HeldExperts, live_held
 from .local_view import is_viewed, with_local_view
 from .own_gradients import ExpertGradient, mark
 from .schedule import expect_new_weights, is_due
-from .shadows import with_shadows
+from .shadows import run_with_shadows, with_shadows
 from .split_tensor import SplitTensor
 
 
@@ -39,9 +39,10 @@ def run_experts(held: HeldExperts, forward: Callable[[Tensor], Tensor], rows: Te
         return forward(rows)
     dtype = _compute_dtype(held)
     widen = None if plan.layout is plan.home else partial(with_shadows, plan)
+    run = forward if widen is None else partial(run_with_shadows, plan, forward)
     with torch.autocast(rows.device.type, dtype) if dtype else contextlib.nullcontext():
         output, trained = with_local_view(
-            held.module, partial(_intercept, held), lambda: forward(rows), widen=widen
+            held.module, partial(_intercept, held), lambda: run(rows), widen=widen
         )
     if training and not plan.is_traced and (rows.shape[0] == 0 or not output.requires_grad):
         weights = [plan.row_weights] if plan.engine.options.weighting == "expert" else []

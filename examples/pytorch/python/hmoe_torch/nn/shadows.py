@@ -5,7 +5,7 @@ that share the dispatcher, wrappers, optimizers and files do not see them.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ..ops.dispatch import Inbox, Routed, Sent, dispatch_routed
 from ..ops.dispatcher import Dispatcher
+from ..ops.engine import Channel
 from ..ops.formats import TokensToQuantize
 from ..ops.placement import Layout, Placement, shadowed_placement
 from ..ops.plan import Plan
@@ -69,6 +70,7 @@ def dispatch_with_shadows(
 ) -> Inbox:
     """The plan has a slot for each shadow, after this rank's own. `with_shadows` brings their weights."""
     engine, weights = dispatcher.engine, weights_to_shadow(dispatcher, experts)
+    _require_agreement(shadows, routed.channel)
     for held in held_within(experts):
         held.has_shadows = True
     tokens = sent.tokens if isinstance(sent, TokensToQuantize) else sent
@@ -94,6 +96,20 @@ def dispatch_with_shadows(
     return inbox
 
 
+def _require_agreement(shadows: Shadows, channel: Channel) -> None:
+    """Ranks with other speeds would some day choose other tables."""
+    if channel.agreed_shadows == shadows:
+        return
+    with hidden_from_modes():
+        given = channel.engine.gather_objects(f"the shadows of layer {channel.tag}", shadows)
+    for rank, each in enumerate(given):
+        if each != given[0]:
+            raise ValueError(
+                f"hmoe: all ranks must give the same shadows, but rank 0 has {given[0]} and rank {rank} {each}."
+            )
+    channel.agreed_shadows = shadows
+
+
 def _loads(dispatcher: Dispatcher, ids: Tensor, device: torch.device) -> Tensor:
     """Bad ids count for nothing here, so that the dispatch can tell all ranks of them."""
     column = ids.detach().to(device, torch.int64).reshape(-1, 1)
@@ -104,6 +120,15 @@ def _loads(dispatcher: Dispatcher, ids: Tensor, device: torch.device) -> Tensor:
 def with_shadows(plan: Plan, weights: Sequence[Tensor]) -> Sequence[Tensor]:
     """From a row for each of this rank's own slots to one for each of the plan's. Collective, both ways."""
     return _Shadow.apply(plan.engine, plan.home, plan.layout, *weights)
+
+
+def run_with_shadows(plan: Plan, forward: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+    """Experts that ask the dispatcher for their slots get the plan's."""
+    before, plan.engine.running_layout = plan.engine.running_layout, plan.layout
+    try:
+        return forward(rows)
+    finally:
+        plan.engine.running_layout = before
 
 
 class _Shadow(torch.autograd.Function):

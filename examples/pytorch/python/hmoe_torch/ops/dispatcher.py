@@ -28,7 +28,7 @@ class Dispatcher:
 
     It holds no weights, so layers can share it, and a deep copy of a model does. Without `max_tokens` it
     grows when any rank needs it to. Inside a layer, and in the calls that take tokens, it follows their dtype
-    and device. Layers call `dispatch`, unless `path` is "planned".
+    and device. Layers call `dispatch`. They plan first if `path` is "planned", or to train replicas.
     """
 
     _: KW_ONLY
@@ -61,7 +61,16 @@ class Dispatcher:
         self.channel = Channel(self.engine, 0)
         self.handle = self.channel.handle
         self.rank, self.size = self.engine.rank, self.engine.size
-        self.layer_path = "planned" if self.path == "planned" else "direct"
+
+    @property
+    def layer_path(self) -> str:
+        """Without a plan, a token's bits pick among replicas, and a checkpoint may not repeat those."""
+        trains_replicas = torch.is_grad_enabled() and self.engine.layout.has_replicas
+        return (
+            "planned"
+            if self.path == "planned" or (self.path == "automatic" and trains_replicas)
+            else "direct"
+        )
 
     def _follow(self, form: Form) -> None:
         self.dtype, self.device, self.top_k, self.hidden = form
@@ -71,8 +80,8 @@ class Dispatcher:
 
     @property
     def local_experts(self) -> list[int]:
-        """The experts that this rank holds, in the order of their rows."""
-        return list(self.engine.layout.experts)
+        """This rank's experts, in the order of their rows. Inside a layer's experts, its shadows too."""
+        return list((self.engine.running_layout or self.engine.layout).experts)
 
     @property
     def nodes(self) -> list[int]:

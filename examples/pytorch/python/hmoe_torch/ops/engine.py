@@ -86,6 +86,7 @@ class Engine:
         self._may_have_failed = False
         self._use(Form(options.dtype, Place(options.device).device, options.top_k, options.hidden))
         self.layout = Layout(Placement.even(options.experts, self.size), self.rank, new_key(self))
+        self.running_layout: Layout | None = None  # while experts with shadows run
         self._table = self.layout.placement  # the compiled dispatcher's, which may have a call's shadows
         live_engines[self] = None
 
@@ -247,6 +248,7 @@ class Channel:
         self.engine, self.tag = engine, tag
         self.handle = handle_for(self, owns=False)
         self.table: Placement | None = None  # for its next plan, in place of the engine's
+        self.agreed_shadows: object = None
         self._copies = 0
 
     def tag_of_a_copy(self) -> int:
