@@ -59,12 +59,13 @@ int main(int argc, char** argv) {
                                          .top_k = TOP_K,
                                          .hidden = HIDDEN,
                                          .max_tokens = TOKENS};
+  const hmoe_transport_options job = {.struct_size = sizeof job, .job_name = getenv("HMOE_JOB_NAME")};
   hmoe_executor* cpu = NULL;
   hmoe_transport* world = NULL;
   hmoe_dispatcher* moe = NULL;
   hmoe_inbox* inbox = NULL;
   check(hmoe_executor_create_host(1, &cpu));
-  check(hmoe_transport_create_ucx(argv[1], rank, atoi(argv[3]), NULL, &world));
+  check(hmoe_transport_create_ucx(argv[1], rank, atoi(argv[3]), &job, &world));
   check(hmoe_dispatcher_create(cpu, world, &layer, &moe));
   check(hmoe_inbox_create(&inbox));
 

@@ -11,7 +11,9 @@ int main(int argc, char** argv) try {
     return 2;
   }
   const settings given(std::span(argv, argc).subspan(4));
-  hmoe::ucx_transport job(argv[1], std::atoi(argv[2]), std::atoi(argv[3]));
+  const char* const name = std::getenv("HMOE_JOB_NAME");
+  hmoe::ucx_transport job(argv[1], std::atoi(argv[2]), std::atoi(argv[3]),
+                          {.job_name = name == nullptr ? "" : name});
   server rank(given, job.rank());
   hmoe::run_with_recovery(
       job, {.timeout = given.timeout},

@@ -101,6 +101,7 @@ typedef struct hmoe_transport_options {
   int32_t zero_copy;            ///< For UCX: `HMOE_AUTOMATIC`, `HMOE_ON` or `HMOE_OFF`.
   int32_t cuda_aware;           ///< For MPI, likewise.
   int64_t max_multiprocessors;  ///< For NCCL.
+  const char* job_name;         ///< For UCX at an address. Optional.
 } hmoe_transport_options;
 
 /// Rank 0 listens at `address`, which is "HOST:PORT".

@@ -199,5 +199,58 @@ TEST_F(CApi, AWrongTypeOnOneRankFailsAllAndLeavesTheDispatcherUsable) {
   });
 }
 
+TEST_F(CApi, ABadOptionOnOneRankFailsOnlyThatQuantisedDispatch) {
+  on_c_ranks(2, [](const c_rank& own) {
+    hmoe_dispatcher_options layer_options = c_layer::usual();
+    layer_options.exchange = two_nodes();
+    layer_options.sizing = HMOE_FIXED_SIZES;
+    const c_layer layer(own.exec, own.world, own.rank, layer_options);
+    const c_array<std::uint8_t> codes(own.exec, std::vector<std::uint8_t>(tokens * hidden), hidden,
+                                      HMOE_BYTE);
+    for (const bool own_codes : {false, true}) {
+      for (const std::string_view phrase : {"takes no addend", "32 bits", "use a newer one", "scales"}) {
+        struct {
+          hmoe_call_options known = sized<hmoe_call_options>();
+          std::int64_t added = 0;
+        } options;
+        options.known.struct_size = sizeof options;
+        if (own_codes)
+          options.known.scales = codes.c;
+        else
+          options.known.format = HMOE_FP8;
+        if (own.rank == 1) {
+          if (phrase == "takes no addend") options.known.addend = layer.x.c;
+          if (phrase == "32 bits") options.known.tag = UINT64_MAX;
+          if (phrase == "use a newer one") options.added = 1;
+          if (phrase == "scales") options.known.scales = layer.x.c;
+        }
+        EXPECT_TRUE(gives(HMOE_INVALID_ARGUMENT, own.rank == 1 ? phrase : "rank 1",
+                          hmoe_dispatch(layer.moe, HMOE_PATH_DIRECT, &layer.choices,
+                                        own_codes ? &codes.c : &layer.x.c, &options.known, layer.inbox)));
+        layer.check();
+      }
+    }
+  });
+}
+
+TEST_F(CApi, ARefusedSplitDispatchFailsInItsWaitOnEveryRank) {
+  on_c_ranks(2, [](const c_rank& own) {
+    const c_layer layer(own.exec, own.world, own.rank);
+    const owned first(hmoe_pending_destroy, hmoe_pending_create),
+        second(hmoe_pending_destroy, hmoe_pending_create);
+    hmoe_matrix x = layer.x.c;
+    if (own.rank == 1) x.type = HMOE_BFLOAT16;
+    auto options = sized<hmoe_call_options>();
+    options.split = first;
+    succeed(hmoe_dispatch(layer.moe, HMOE_PATH_DIRECT, &layer.choices, &x, &options, nullptr));
+    options.split = second;
+    succeed(hmoe_dispatch(layer.moe, HMOE_PATH_DIRECT, &layer.choices, &layer.x.c, &options, nullptr));
+    EXPECT_TRUE(gives(HMOE_INVALID_ARGUMENT, own.rank == 1 ? "tokens is of bfloat16" : "rank 1",
+                      hmoe_wait(first, layer.inbox)));
+    succeed(hmoe_wait(second, layer.inbox));
+    layer.finish(layer.arrived().rows);
+  });
+}
+
 }  // namespace
 }  // namespace hmoe::test

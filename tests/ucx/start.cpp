@@ -63,6 +63,48 @@ TEST(UcxStart, StrayProcessesFailAndTheJobGoesOn) {
   });
 }
 
+TEST(UcxStart, SaysWhenANameGaveALoopbackAddress) {
+  const reserved_port port;
+  const std::string named = "localhost" + port.address().substr(port.address().find(':'));
+  for (const int rank : {0, 1}) {
+    EXPECT_TRUE(
+        fails_with(errc::timeout, {named + " (127.0.0.1)", "localhost gives a loopback address"},
+                   [&] { const ucx_transport world(named, rank, 2, {.timeout = detail::time_span{0.05}}); }));
+  }
+  for (const char* loopback : {"127.0.0.1:5", "127.0.1.1:5", "[::1]:5"}) {
+    EXPECT_TRUE(detail::ucx_address(loopback).is_loopback());
+    EXPECT_EQ(detail::ucx_address(loopback).advice(0), "");
+  }
+  for (const char* other : {"0.0.0.0:5", "[::]:5"}) EXPECT_FALSE(detail::ucx_address(other).is_loopback());
+}
+
+TEST(UcxStart, AProcessOfAnotherJobIsRefused) {
+  const reserved_port port;
+  on_ranks(2, [&](const executor& /*exec*/, thread_transport& inner) {
+    for (const char* name : {"", "serve-b"}) {
+      if (inner.rank() == 0) break;
+      EXPECT_TRUE(fails_with(errc::disagreement, {"another job_name"},
+                             [&] { const ucx_transport stray(port.address(), 1, 2, {.job_name = name}); }));
+    }
+    const ucx_transport world(port.address(), inner.rank(), 2, {.job_name = "serve-a"});
+  });
+}
+
+TEST(UcxStart, TwoClaimsToOneRankFailAll) {
+  const reserved_port port;
+  on_ranks(3, [&](const executor& /*exec*/, thread_transport& inner) {
+    EXPECT_TRUE(fails_with(errc::disagreement, {"two processes claim rank 1"},
+                           [&] { const ucx_transport world(port.address(), std::min(inner.rank(), 1), 3); }));
+  });
+}
+
+TEST(UcxStart, AllWaitsShareOneTimeout) {
+  detail::ucx_deadline deadline(detail::time_span{0.02});
+  EXPECT_FALSE(deadline.poll([] { return false; }));
+  int polls = 0;
+  EXPECT_FALSE(deadline.poll([&] { return ++polls > 3; }));
+}
+
 TEST(UcxStart, IfOneRankCannotStartAllSayWhy) {
   on_ranks(2, [](const executor& exec, thread_transport& inner) {
     auto threads = make_communicator(exec, inner);

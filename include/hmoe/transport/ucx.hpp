@@ -26,6 +26,9 @@ struct ucx_options {
   /// not be withdrawn. Left empty, it is whether UCX takes CUDA memory. It holds only if it does on all
   /// ranks.
   std::optional<bool> zero_copy{};
+  /// At an address, rank 0 refuses a process that has another name, so that two jobs cannot mix. It is no
+  /// password.
+  std::string job_name{};
 };
 
 /// Moves bytes between processes or threads that need no launcher. Only construction is collective.
@@ -38,9 +41,10 @@ class ucx_transport {
   /// Collective and blocking. Rank 0 listens at `address`, which is `HOST:PORT` or `[IPV6]:PORT`, for as long
   /// as its transport lives. The ranks may start in any order. While the job is in `run_with_recovery`, a
   /// process that takes a lost rank's place makes the same call. Throws `errc::timeout` after
-  /// `options.timeout`, and `errc::disagreement` if rank 0 has another size.
+  /// `options.timeout`, and `errc::disagreement` if rank 0 has another size or job name, or if two processes
+  /// claim one rank before the start.
   ucx_transport(const std::string& address, int rank, int size, const ucx_options& options = {})
-      : endpoint_(address, rank, size, options.timeout, options.zero_copy) {}
+      : endpoint_(address, rank, size, options.timeout, options.zero_copy, options.job_name) {}
 
   /// Collective and blocking. It calls `all_gather` twice, and does not keep it. If UCX cannot start on one
   /// rank, all throw and say why.

@@ -48,17 +48,22 @@ inline void check_struct_size(const char* name, std::size_t size) {
 
 /// The caller's header may be older or newer than ours. A field that one side lacks counts as 0.
 template <class Struct>
-Struct read_struct(const char* name, const Struct* from) {
+Struct known_fields(const char* name, const Struct* from) {
   Struct known{};
   if (from == nullptr) return known;
+  std::memcpy(&known.struct_size, from, sizeof known.struct_size);
+  check_struct_size(name, known.struct_size);
+  std::memcpy(&known, from, std::min(known.struct_size, sizeof known));
+  return known;
+}
+
+/// As `known_fields`, and refuses any other that is set.
+template <class Struct>
+Struct read_struct(const char* name, const Struct* from) {
+  const Struct known = known_fields(name, from);
   const auto* const bytes = reinterpret_cast<const unsigned char*>(from);
-  std::size_t size = 0;
-  std::memcpy(&size, bytes, sizeof size);
-  check_struct_size(name, size);
-  const std::size_t shared = std::min(size, sizeof known);
-  require(std::all_of(bytes + shared, bytes + size, [](unsigned char byte) { return byte == 0; }), name,
-          " sets a field that this libhmoe does not know; use a newer one.");
-  std::memcpy(&known, bytes, shared);
+  for (std::size_t i = sizeof known; i < known.struct_size; ++i)
+    require(bytes[i] == 0, name, " sets a field that this libhmoe does not know; use a newer one.");
   return known;
 }
 

@@ -41,17 +41,28 @@ struct call {
     if (!absent(options.rows)) asked.rows = read_view("rows", options.rows, type);
   }
 
+  /// What the peers expect of this rank, even if it refuses its arguments: the kind of rows, and their
+  /// widths.
+  void expect_dispatch(hmoe_type type, const hmoe_matrix* tokens, const hmoe_call_options* from) {
+    const bool coded = tokens != nullptr && tokens->type == HMOE_BYTE;
+    asked.what = coded ? row_operation::dispatch_quantized : row_operation::dispatch;
+    if (coded)
+      asked.coded.codes.columns = tokens->columns;
+    else
+      asked.tokens = read_view("tokens", {}, type);
+    options = known_fields("the call's options", from);
+    asked.coded.scales.columns = options.scales.columns;
+    asked.coded.row_scales.columns = options.row_scales.columns;
+    asked.coded.format = read_enum("format", options.format, row_format::int8);
+    if (!coded && asked.coded.format != row_format::none) asked.what = row_operation::dispatch_quantizing;
+  }
+
   void read_dispatch(hmoe_type type, const hmoe_matrix* tokens, const hmoe_call_options* from, int allowed,
                      hmoe_inbox* to) {
-    // First what a rank that refuses the rest must still tell its peers.
-    asked.what = row_operation::dispatch;
-    asked.tokens = read_view("tokens", {}, type);
+    expect_dispatch(type, tokens, from);
     read_options(from, own_rows | format | coding | allowed);
-    if (asked.coded.format != row_format::none) asked.what = row_operation::dispatch_quantizing;
     asked.largest_magnitude = options.largest_magnitude;
     if (given("tokens", tokens).type == HMOE_BYTE) {
-      asked.what = row_operation::dispatch_quantized;
-      asked.tokens = {};
       asked.coded.codes = read_matrix<const std::byte>("tokens", *tokens);
       asked.coded.scales = read_matrix<const std::byte>("scales", options.scales);
       asked.coded.row_scales = read_matrix<const float>("row_scales", options.row_scales);
@@ -142,8 +153,7 @@ hmoe_status hmoe_dispatch(hmoe_dispatcher* dispatcher, hmoe_path path, const hmo
       return static_cast<uint32_t>(next.options.tag);
     };
     next.deliver(on, planning(choices, read, [&](const hmoe::detail::plan_call& routed) {
-                   // A refusal is thrown from here, since its text lives no longer.
-                   const bool split = next.split() && routed.refusal == nullptr;
+                   const bool split = next.split();
                    return path == HMOE_PATH_SHARED
                               ? on.engine->dispatch_shared(routed, next.asked, split, next.coder<On>())
                               : on.engine->dispatch(static_cast<hmoe::dispatch_path>(path), routed,

@@ -44,7 +44,9 @@ template <class Where>
 hmoe_transport make_ucx([[maybe_unused]] const Where& where, [[maybe_unused]] int rank,
                         [[maybe_unused]] int size, [[maybe_unused]] const transport_settings& settings) {
 #if HMOE_WITH_UCX
-  const ucx_options options{settings.timeout, settings.choice("zero_copy", settings.options.zero_copy)};
+  const char* const name = settings.options.job_name;
+  const ucx_options options{settings.timeout, settings.choice("zero_copy", settings.options.zero_copy),
+                            name == nullptr ? "" : name};
   return handle_of(std::make_shared<ucx_transport>(where, rank, size, options));
 #else
   built_without("UCX");

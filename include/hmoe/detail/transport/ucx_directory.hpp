@@ -15,15 +15,16 @@
 #include <utility>
 #include <vector>
 
-#include <hmoe/detail/core/random_word.hpp>
 #include <hmoe/detail/transport/ucx_worker.hpp>
+#include <hmoe/detail/values/integer_math.hpp>
 
 namespace hmoe::detail {
 
 /// What a process tells the others of itself.
 struct ucx_card {
   struct fixed_part {
-    std::uint64_t word = 0;  // random; rank 0's first names the job
+    std::uint64_t word = 0;       // random; rank 0's first is the job's key
+    std::uint64_t name_hash = 0;  // of the job's name
     std::int32_t rank = 0;
     std::int32_t size = 0;
     std::int16_t zero_copy = 0;
@@ -34,9 +35,11 @@ struct ucx_card {
   fixed_part head;
   std::string address;
 
-  static ucx_card of(const ucx_worker& worker, int rank, int size) {
+  static ucx_card of(const ucx_worker& worker, int rank, int size, std::string_view job_name) {
+    std::uint64_t name_hash = job_name.size();
+    for (const char letter : job_name) name_hash = mix(name_hash, static_cast<unsigned char>(letter));
     std::string address = worker.address();
-    return {{random_word() | 1, rank, size, worker.zero_copy(), worker.takes_cuda(),
+    return {{worker.word(), name_hash, rank, size, worker.zero_copy(), worker.takes_cuda(),
              static_cast<std::uint32_t>(address.size())},
             std::move(address)};
   }
@@ -61,9 +64,9 @@ struct ucx_card {
 
 class ucx_directory {
  public:
-  ucx_directory(ucx_worker& worker, int rank, int size)
+  ucx_directory(ucx_worker& worker, int rank, int size, std::string_view job_name)
       : worker_(worker), rank_(rank), cards_(size), links_(size) {
-    cards_[rank] = ucx_card::of(worker, rank, size);
+    cards_[rank] = ucx_card::of(worker, rank, size, job_name);
   }
 
   int rank() const { return rank_; }

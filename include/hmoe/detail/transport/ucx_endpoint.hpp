@@ -26,12 +26,14 @@ namespace hmoe::detail {
 class ucx_endpoint {
  public:
   ucx_endpoint(const std::string& address, int rank, int size, time_span timeout,
-               std::optional<bool> zero_copy)
+               std::optional<bool> zero_copy, std::string_view job_name)
       : ucx_endpoint(rank, size, timeout) {
-    network_ = ucx_network::make(rank, size, zero_copy);
-    const bool running = network_->meet_at(address, timeout);
+    ucx_address resolved(address);
+    network_ = ucx_network::make(rank, size, {zero_copy, resolved.is_loopback(), job_name});
+    ucx_deadline deadline(timeout);
+    const bool running = network_->meet_at(std::move(resolved), deadline);
     settle();
-    if (!running) try_connections(timeout);
+    if (!running) try_connections(deadline);
   }
 
   ucx_endpoint(const byte_gather& all_gather, int rank, int size, time_span timeout,
@@ -39,7 +41,7 @@ class ucx_endpoint {
       : ucx_endpoint(rank, size, timeout) {
     require(all_gather != nullptr, "all_gather is empty.");
     const std::vector<ucx_card> cards = gather_cards(size, all_gather, [&] {
-      network_ = ucx_network::make(rank, size, zero_copy);
+      network_ = ucx_network::make(rank, size, {.zero_copy = zero_copy});
       return network_->peers.own_card();
     });
     require(cards[rank].head.word == network_->peers.own_card().head.word, "another process is rank ", rank,
@@ -47,7 +49,8 @@ class ucx_endpoint {
     for (const ucx_card& card : cards) network_->peers.enter(card);
     network_->peers.set_job_key(cards.front().head.word);
     settle();
-    try_connections(timeout);
+    ucx_deadline deadline(timeout);
+    try_connections(deadline);
   }
 
   ucx_endpoint(const ucx_endpoint& job, const member_list& members)
@@ -197,15 +200,15 @@ class ucx_endpoint {
   }
 
   /// A barrier, over the connections that every object's construction uses.
-  void try_connections(time_span timeout) {
+  void try_connections(ucx_deadline& deadline) {
     for (int distance = 1; distance < size(); distance *= 2) {
       const outgoing_message send{(rank_ + size() - distance) % size(), &probe_[0], 1};
       const incoming_message receive{(rank_ + distance) % size(), &probe_[1], 1};
       start({.sends = {&send, 1}, .receives = {&receive, 1}, .tag = network_->peers.job_key()});
-      if (poll_for(timeout, [&] { return test(); })) continue;
+      if (deadline.poll([&] { return test(); })) continue;
       const int peer = batch_.front().peer;
       throw error(errc::timeout,
-                  text("rank ", rank_, " waited ", timeout.count(), " s for rank ", peer,
+                  text("rank ", rank_, " waited ", deadline.limit().count(), " s for rank ", peer,
                        " to construct a ucx_transport. If all ranks run, check the firewall, and name the "
                        "network with UCX_NET_DEVICES."),
                   0, {peer});

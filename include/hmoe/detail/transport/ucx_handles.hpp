@@ -4,9 +4,11 @@
 #include <ucp/api/ucp.h>
 
 #include <cstddef>
+#include <cstdlib>
 #include <memory>
 #include <string>
 
+#include <hmoe/detail/transport/ucx_signals.hpp>
 #include <hmoe/detail/values/require.hpp>
 
 namespace hmoe::detail {
@@ -31,7 +33,7 @@ using ucx_owner = std::unique_ptr<Handle, ucx_deleter<Destroy>>;
 
 class ucx_context {
  public:
-  explicit ucx_context(bool zero_copy) {
+  ucx_context(bool zero_copy, bool only_loopback) {
     ucp_config_t* read = nullptr;
     check_ucx(ucp_config_read(nullptr, nullptr, &read), "read its settings");
     const ucx_owner<ucp_config_t, ucp_config_release> config(read);
@@ -46,6 +48,8 @@ class ucx_context {
     set(of_tcp("CONN_NB"), "y");
     // So that a new rank 0 can listen at once where an earlier one did.
     set("CM_REUSEADDR", "y");
+    // UCX opens a port on each device that it may use.
+    if (only_loopback && std::getenv("UCX_NET_DEVICES") == nullptr) set("NET_DEVICES", "lo");
 
     ucp_params_t wanted{};
     wanted.field_mask = UCP_PARAM_FIELD_FEATURES;

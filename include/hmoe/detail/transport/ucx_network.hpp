@@ -9,6 +9,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -26,8 +27,16 @@ class ucx_network {
   static_assert(limits::ranks <= std::int64_t{1} << ucx_tags::sender_bits);
 
  public:
-  ucx_network(int rank, int size, std::optional<bool> zero_copy)
-      : worker(zero_copy), peers(worker, rank, size), loss_told_(size) {}
+  struct settings {
+    std::optional<bool> zero_copy;
+    bool only_loopback = false;
+    std::string_view job_name{};
+  };
+
+  ucx_network(int rank, int size, const settings& given)
+      : worker(given.zero_copy, given.only_loopback),
+        peers(worker, rank, size, given.job_name),
+        loss_told_(size) {}
   ucx_network(const ucx_network&) = delete;
   ucx_network& operator=(const ucx_network&) = delete;
   ~ucx_network() {
@@ -40,15 +49,15 @@ class ucx_network {
   }
 
   /// A forked child leaves its copy alone, since the connections are its parent's.
-  static std::shared_ptr<ucx_network> make(int rank, int size, std::optional<bool> zero_copy) {
-    return {new ucx_network(rank, size, zero_copy), [process = process_mark()](const ucx_network* network) {
+  static std::shared_ptr<ucx_network> make(int rank, int size, const settings& given) {
+    return {new ucx_network(rank, size, given), [process = process_mark()](const ucx_network* network) {
               if (!process.inherited()) delete network;
             }};
   }
 
   /// Blocks until all ranks have met. Gives whether the job was already running.
-  bool meet_at(const std::string& address, time_span timeout) {
-    return meeting_.emplace(worker, peers, address).await(timeout);
+  bool meet_at(ucx_address address, ucx_deadline& deadline) {
+    return meeting_.emplace(worker, peers, std::move(address)).await(deadline);
   }
 
   std::unique_lock<std::mutex> lock() { return std::unique_lock(mutex_); }

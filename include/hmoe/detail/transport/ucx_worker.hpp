@@ -5,11 +5,13 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <iterator>
 #include <optional>
 #include <string>
 #include <utility>
 
+#include <hmoe/detail/core/random_word.hpp>
 #include <hmoe/detail/transport/ucx_handles.hpp>
 #include <hmoe/detail/transport/ucx_message.hpp>
 
@@ -19,11 +21,13 @@ namespace hmoe::detail {
 class ucx_worker {
  public:
   /// Left empty, `zero_copy` is whether UCX takes CUDA memory.
-  explicit ucx_worker(std::optional<bool> zero_copy)
-      : context_(zero_copy.value_or(false)), zero_copy_(zero_copy.value_or(context_.takes_cuda())) {
-    if (zero_copy_ && !zero_copy) context_ = ucx_context(true);
+  ucx_worker(std::optional<bool> zero_copy, bool only_loopback)
+      : context_(zero_copy.value_or(false), only_loopback),
+        zero_copy_(zero_copy.value_or(context_.takes_cuda())) {
+    if (zero_copy_ && !zero_copy) context_ = ucx_context(true, only_loopback);
     ucp_worker_params_t wanted{};
-    wanted.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
+    wanted.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE | UCP_WORKER_PARAM_FIELD_CLIENT_ID;
+    wanted.client_id = word_;
     wanted.thread_mode = UCS_THREAD_MODE_SERIALIZED;
     ucp_worker_h made = nullptr;
     check_ucx(ucp_worker_create(context_.handle(), &wanted, &made), "make a worker");
@@ -40,6 +44,8 @@ class ucx_worker {
   }
 
   ucp_worker_h handle() const { return handle_.get(); }
+  /// Random, and never 0. A listener learns it from each call.
+  std::uint64_t word() const { return word_; }
   bool takes_cuda() const { return context_.takes_cuda(); }
   bool zero_copy() const { return zero_copy_; }
 
@@ -186,6 +192,7 @@ class ucx_worker {
 
   ucx_context context_;
   bool zero_copy_;
+  std::uint64_t word_ = random_word() | 1;
   ucx_messages spare_;
   ucx_messages strays_;
   ucx_messages arriving_;
