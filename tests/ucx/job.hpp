@@ -15,7 +15,7 @@
 
 namespace hmoe::test {
 
-/// Or else UCX would listen on every network device.
+/// Or else a start by all-gather would listen on every network device.
 inline const int only_loopback = setenv("UCX_NET_DEVICES", "lo", 1);
 
 /// Bound but not listening, which keeps the port from all but a rank 0.
@@ -37,6 +37,7 @@ class reserved_port {
   ~reserved_port() { close(socket_); }
 
   const std::string& address() const { return address_; }
+  std::string on(const char* host) const { return host + address_.substr(address_.find(':')); }
 
  private:
   int socket_ = socket(AF_INET, SOCK_STREAM, 0);

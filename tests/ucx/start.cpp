@@ -65,7 +65,7 @@ TEST(UcxStart, StrayProcessesFailAndTheJobGoesOn) {
 
 TEST(UcxStart, SaysWhenANameGaveALoopbackAddress) {
   const reserved_port port;
-  const std::string named = "localhost" + port.address().substr(port.address().find(':'));
+  const std::string named = port.on("localhost");
   for (const int rank : {0, 1}) {
     EXPECT_TRUE(
         fails_with(errc::timeout, {named + " (127.0.0.1)", "localhost gives a loopback address"},
@@ -76,6 +76,15 @@ TEST(UcxStart, SaysWhenANameGaveALoopbackAddress) {
     EXPECT_EQ(detail::ucx_address(loopback).advice(0), "");
   }
   for (const char* other : {"0.0.0.0:5", "[::]:5"}) EXPECT_FALSE(detail::ucx_address(other).is_loopback());
+}
+
+TEST(UcxStart, RanksMeetAtAnyLoopbackAddress) {
+  for (const char* host : {"127.0.1.1", "[::1]"}) {
+    const reserved_port port;
+    on_ranks(2, [&](const executor& /*exec*/, thread_transport& inner) {
+      EXPECT_NO_THROW(ucx_transport(port.on(host), inner.rank(), 2)) << host;
+    });
+  }
 }
 
 TEST(UcxStart, AProcessOfAnotherJobIsRefused) {

@@ -39,9 +39,16 @@ class ucx_address {
     getnameinfo(found->ai_addr, found->ai_addrlen, digits.data(), digits.size(), nullptr, 0, NI_NUMERICHOST);
     named_ = !bracketed && host_ != digits.data();
     if (named_) description_ += text(" (", digits.data(), ")");
+    usual_loopback_.sin_family = AF_INET;
+    usual_loopback_.sin_port = htons(number);
+    usual_loopback_.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
   }
 
-  ucs_sock_addr_t socket_address() const { return {resolved_->ai_addr, resolved_->ai_addrlen}; }
+  /// Every loopback address becomes 127.0.0.1, since UCX completes no call at 127.0.1.1 or ::1.
+  ucs_sock_addr_t socket_address() const {
+    if (is_loopback()) return {reinterpret_cast<const sockaddr*>(&usual_loopback_), sizeof usual_loopback_};
+    return {resolved_->ai_addr, resolved_->ai_addrlen};
+  }
 
   bool is_loopback() const {
     if (resolved_->ai_family == AF_INET6)
@@ -66,6 +73,7 @@ class ucx_address {
   std::string host_;
   bool named_ = false;
   ucx_owner<addrinfo, freeaddrinfo> resolved_;
+  sockaddr_in usual_loopback_{};
 };
 
 }  // namespace hmoe::detail
