@@ -81,7 +81,7 @@ endfunction()
 # A THOROUGH one runs only under `ctest -C thorough`.
 function(hmoe_add_run name)
   cmake_parse_arguments(PARSE_ARGV 1 run THOROUGH RANKS "LABELS;COMMAND")
-  set(launcher "")
+  set(launcher ${CMAKE_CROSSCOMPILING_EMULATOR})
   if(run_RANKS)
     set(launcher ${PROJECT_SOURCE_DIR}/cmake/mpi-env ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${run_RANKS})
     list(APPEND run_LABELS mpi)
@@ -93,4 +93,8 @@ function(hmoe_add_run name)
   add_test(NAME ${name} ${only} COMMAND ${launcher} ${run_COMMAND})
   # Status 125 means that there is no GPU. The usual 77 is how a GPU simulator reports a failure.
   set_tests_properties(${name} PROPERTIES LABELS "${run_LABELS}" SKIP_RETURN_CODE 125 TIMEOUT 600)
+  if(run_RANKS AND HMOE_SANITIZE)
+    # Open MPI leaks from modules that it has unloaded, which no suppression can name.
+    set_tests_properties(${name} PROPERTIES ENVIRONMENT LSAN_OPTIONS=detect_leaks=0)
+  endif()
 endfunction()

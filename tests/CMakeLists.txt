@@ -166,14 +166,31 @@ if(sources AND NOT HMOE_SANITIZE)
   set_tests_properties(long PROPERTIES PROCESSORS 2)
 endif()
 
-# The tools are tested from outside, by scripts that need only Python's standard library.
+# These wait out a deadline for each loss, and so take minutes.
+set(slow --gtest_also_run_disabled_tests --gtest_filter=*DISABLED_*)
+hmoe_add_run(failover.host LABELS failover THOROUGH COMMAND $<TARGET_FILE:hmoe-test-faults-host> ${slow})
+if(hmoe_has_CUDA)
+  hmoe_add_run(failover.cuda LABELS failover THOROUGH COMMAND $<TARGET_FILE:hmoe-test-faults-cuda> ${slow})
+  set_tests_properties(failover.cuda PROPERTIES TIMEOUT 1800)
+endif()
+if(TARGET hmoe-test-nccl)
+  hmoe_add_run(failover.nccl LABELS failover THOROUGH RANKS 4 COMMAND $<TARGET_FILE:hmoe-test-nccl> ${slow})
+endif()
+
 find_package(Python3 QUIET COMPONENTS Interpreter)
+if(Python3_FOUND)
+  file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/CTestCustom.cmake CONTENT
+    [=[set(CTEST_CUSTOM_POST_TEST [["@Python3_EXECUTABLE@" "@PROJECT_SOURCE_DIR@/cmake/skipped_tests.py" .]])]=] @ONLY)
+endif()
+
+# The tools are tested from outside, by scripts that need only Python's standard library.
 file(GLOB scripts CONFIGURE_DEPENDS bench/test_*.py)
 if(Python3_FOUND AND TARGET hmoe_tool AND NOT HMOE_SANITIZE)
   foreach(script IN LISTS scripts)
     cmake_path(GET script STEM name)
     string(REPLACE "test_" "tools." name ${name})
-    hmoe_add_run(${name} LABELS host tools COMMAND ${PROJECT_SOURCE_DIR}/cmake/mpi-env ${Python3_EXECUTABLE} ${script})
+    hmoe_add_run(${name} LABELS host tools
+      COMMAND ${PROJECT_SOURCE_DIR}/cmake/mpi-env ${Python3_EXECUTABLE} ${script} --verbose)
     set_tests_properties(${name} PROPERTIES ENVIRONMENT
       "HMOE_BIN=${PROJECT_BINARY_DIR}/bin;HMOE_UCX=$<BOOL:${hmoe_has_UCX}>;HMOE_MPIEXEC=$<$<BOOL:${hmoe_has_MPI}>:${MPIEXEC_EXECUTABLE}>")
   endforeach()

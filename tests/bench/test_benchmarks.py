@@ -1,9 +1,9 @@
 """Runs hmoe-alltoall and hmoe-dispatch as a user would. CTest sets HMOE_BIN, HMOE_UCX and HMOE_MPIEXEC."""
 
-import importlib.util
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -40,12 +40,16 @@ class Tool(unittest.TestCase):
         self.assertEqual(done.stderr.count(phrase), 1, done.stderr)
 
     def draws(self, flags):
-        if importlib.util.find_spec("matplotlib") is None:
+        # A distribution's matplotlib is only for its own Python.
+        for python in filter(shutil.which, [sys.executable, "/usr/bin/python3"]):
+            if subprocess.run([python, "-c", "import matplotlib"], capture_output=True).returncode == 0:
+                break
+        else:
             self.skipTest("no matplotlib")
         with tempfile.TemporaryDirectory() as folder:
             report, picture = Path(folder, "report.json"), Path(folder, "picture.png")
             report.write_text(json.dumps(self.report(flags)), encoding="utf-8-sig")
-            subprocess.run([sys.executable, BENCH / "plot.py", report, picture, "--title", "$^$"], check=True)
+            subprocess.run([python, BENCH / "plot.py", report, picture, "--title", "$^$"], check=True)
             self.assertEqual(picture.read_bytes()[:4], b"\x89PNG")
 
 

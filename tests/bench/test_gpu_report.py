@@ -47,6 +47,15 @@ class GpuReport(unittest.TestCase):
             for name in f"{path}-128", f"{path}-1-graph", f"{path}-nccl-graph", f"memcheck-{path}":
                 self.assertLess(names.index(name), names.index("deepseek-8192"))
 
+    def test_the_pytorch_tests_run_only_where_the_package_is_installed(self):
+        (self.bundle / "pytorch").mkdir()
+        self.program("python3", "exit 1")
+        self.assertEqual(self.launch(self.out, "test-pytorch").returncode, 0)
+        self.assertIn("test-pytorch | not run: python3 lacks", self.report())
+        self.program("python3", 'echo "$@"')
+        self.assertEqual(self.launch(self.out, "test-pytorch").returncode, 0)
+        self.assertIn(f"-k cuda {self.bundle}/pytorch/tests/test_functions.py", self.report())
+
     def test_named_steps_run_alone_and_add_to_the_report(self):
         self.program("hmoe-test-dispatch-cuda", "echo a wrong row; exit 3")
         self.assertEqual(self.launch(self.out, "test-*").returncode, 1)

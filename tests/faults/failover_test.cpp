@@ -213,8 +213,8 @@ TEST_F(Failover, MemoryComesBack) {
   expect_memory_back(on_gpu ? 6 : 50, false);
 }
 
-// These wait out a deadline for each loss, and so take minutes: run them with
-// --gtest_also_run_disabled_tests. The first is in parts, so that several processes can share it.
+// These wait out a deadline for each loss, and so take minutes: `.ci/run failover` runs them.
+// The first is in parts, so that several processes can share it.
 class FailoverPart : public on_device, public testing::WithParamInterface<int> {};
 constexpr int failover_parts = 4;
 INSTANTIATE_TEST_SUITE_P(, FailoverPart, testing::Range(0, failover_parts));

@@ -64,7 +64,7 @@ class NcclFailover : public on_four_gpus {
 
 TEST_F(NcclFailover, SurvivorsRepeatTheStepAndMemoryComesBack) { expect_memory_back(6, false); }
 
-// It waits out a deadline in each round, and so takes minutes: run it with --gtest_also_run_disabled_tests.
+// It waits out a deadline in each round, and so takes minutes: `.ci/run failover` runs it.
 TEST_F(NcclFailover, DISABLED_MemoryComesBackFromFiftySilentLosses) { expect_memory_back(50, true); }
 
 }  // namespace

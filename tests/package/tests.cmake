@@ -39,7 +39,7 @@ set_tests_properties(package.installed package.installed.compiled PROPERTIES FIX
 
 if(TARGET hmoe_c AND Python3_FOUND)
   hmoe_add_run(package.c LABELS host package
-    COMMAND ${PROJECT_SOURCE_DIR}/cmake/mpi-env ${Python3_EXECUTABLE} ${PROJECT_SOURCE_DIR}/tests/c/test_library.py)
+    COMMAND ${PROJECT_SOURCE_DIR}/cmake/mpi-env ${Python3_EXECUTABLE} ${PROJECT_SOURCE_DIR}/tests/c/test_library.py --verbose)
   set(environment HMOE_CMAKE=${CMAKE_COMMAND} CMAKE_GENERATOR=${CMAKE_GENERATOR}
     HMOE_PREFIX=${work}/prefix HMOE_LIBDIR=${work}/prefix/${CMAKE_INSTALL_LIBDIR})
   set_tests_properties(package.c PROPERTIES FIXTURES_REQUIRED installed ENVIRONMENT "${environment}")
@@ -47,7 +47,7 @@ endif()
 
 if(hmoe_has_NCCL AND Python3_FOUND)
   hmoe_add_run(package.toolchain LABELS host package
-    COMMAND ${Python3_EXECUTABLE} ${CMAKE_CURRENT_LIST_DIR}/test_toolchain.py)
+    COMMAND ${Python3_EXECUTABLE} ${CMAKE_CURRENT_LIST_DIR}/test_toolchain.py --verbose)
   set_tests_properties(package.toolchain PROPERTIES FIXTURES_REQUIRED installed ENVIRONMENT
     "HMOE_CMAKE=${CMAKE_COMMAND};HMOE_NVCC=${CMAKE_CUDA_COMPILER};HMOE_PREFIX=${work}/prefix")
 endif()
