@@ -2,8 +2,9 @@
 
     OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 2 examples/pytorch/generate.py
 
-It runs the plain model first. Then hmoe and transformers' own two ways to reach the experts take turns on one
-split model. They are fed the plain model's tokens, so that all do the same work, and their logits compare.
+It runs the plain model first, in one process: with as many threads as all the ranks have, and with one rank's.
+Then hmoe and transformers' own two ways to reach the experts take turns on one split model. They are fed the
+plain model's tokens, so that all do the same work, and their logits compare.
 """
 
 import argparse
@@ -93,15 +94,15 @@ prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_
 plain: list[Any] = [None, None]
 if reports:
     model = load(None)
-    runs = [generate(model) for _ in range(1 + arguments.rounds)]
+    threads = torch.get_num_threads()
+    print("| experts | tokens/s | experts' GiB | rank's GiB | same next token | error by norm |")
+    print("|---" * 6 + "|")
+    # The logits to match come last, from as many threads as a rank has.
+    for name, count in ("with all ranks' threads", ranks * threads), ("on one rank", threads):
+        torch.set_num_threads(count)
+        runs = [generate(model) for _ in range(1 + arguments.rounds)]
+        print(f"| plain, {name} | {figures(model, [rate for _, rate in runs])} | | |", flush=True)
     plain = [runs[0][0], expert_bytes(model)]
-    print(
-        "| experts | tokens/s | experts' GiB | rank's GiB | same next token | error by norm |",
-        "|---" * 6 + "|",
-        f"| plain, on one rank | {figures(model, [rate for _, rate in runs])} | | |",
-        sep="\n",
-        flush=True,
-    )
     del model
     gc.collect()
 dist.broadcast_object_list(plain)
