@@ -1,18 +1,21 @@
 #!/usr/bin/env python3
-"""Lists the tests that skipped inside the programs of CTest's latest run. CTest sees only their exit codes."""
+"""Lists the tests that skipped inside the programs of CTest's latest run, whose exit codes hide them."""
 
 import argparse
 import re
 import sys
 from pathlib import Path
 
+COLOUR = re.compile(r"\x1b\[[\d;]*m")
 PROGRAM = re.compile(r"^\d+/\d+ Testing: (.*)$", re.MULTILINE)
-GOOGLE_TEST = re.compile(r": Skipped\n(?P<why>.*)\n(?:(?!\[ RUN).*\n)*?\[  SKIPPED \] (?P<name>\S+?),? .*ms\)")
+GOOGLE_TEST = re.compile(
+    r": Skipped\n(?P<why>.*)\n(?:(?!\[ RUN).*\n)*?\[  SKIPPED \] (?P<name>\S+?),? .*ms\)"
+)
 UNITTEST = re.compile(r"^ *\w+ \(__main__\.(?P<name>\S+)\).* \.\.\. skipped .(?P<why>.*).$", re.MULTILINE)
 
 
 def skips_in(log: str) -> list[str]:
-    _, *parts = PROGRAM.split(log)
+    _, *parts = PROGRAM.split(COLOUR.sub("", log))
     found = {
         f"{program}: {skip['name']}: {skip['why']}"
         for program, output in zip(parts[::2], parts[1::2], strict=True)

@@ -2,7 +2,7 @@
 
     OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 2 examples/pytorch/generate.py
 
-It runs the plain model first, in one process: with as many threads as all the ranks have, and with one rank's.
+It runs the plain model first, in one process: with all the ranks' threads, and with one rank's.
 Then hmoe and transformers' own two ways to reach the experts take turns on one split model. They are fed the
 plain model's tokens, so that all do the same work, and their logits compare.
 """

@@ -109,8 +109,8 @@ class _LocalView:
             if table[key] is not value or _writes_to(value) != writes:
                 table[key] = value  # so that `close` restores it
                 raise ValueError(
-                    f"hmoe: the experts changed their {key} while they had shadows, whose changes would be lost. "
-                    "Update it outside the experts, or turn shadows off."
+                    f"hmoe: the experts changed their {key} while they had shadows, whose changes "
+                    "would be lost. Update it outside the experts, or turn shadows off."
                 )
 
     def close(self) -> None:

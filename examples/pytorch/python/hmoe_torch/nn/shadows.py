@@ -105,7 +105,8 @@ def _require_agreement(shadows: Shadows, channel: Channel) -> None:
     for rank, each in enumerate(given):
         if each != given[0]:
             raise ValueError(
-                f"hmoe: all ranks must give the same shadows, but rank 0 has {given[0]} and rank {rank} {each}."
+                f"hmoe: all ranks must give the same shadows, but rank 0 has {given[0]} "
+                f"and rank {rank} {each}."
             )
     channel.agreed_shadows = shadows
 
