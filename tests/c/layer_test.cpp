@@ -224,9 +224,12 @@ TEST_F(CApi, ABadOptionOnOneRankFailsOnlyThatQuantisedDispatch) {
           if (phrase == "use a newer one") options.added = 1;
           if (phrase == "scales") options.known.scales = layer.x.c;
         }
-        EXPECT_TRUE(gives(HMOE_INVALID_ARGUMENT, own.rank == 1 ? phrase : "rank 1",
-                          hmoe_dispatch(layer.moe, HMOE_PATH_DIRECT, &layer.choices,
-                                        own_codes ? &codes.c : &layer.x.c, &options.known, layer.inbox)));
+        hmoe_status status = hmoe_dispatch(layer.moe, HMOE_PATH_DIRECT, &layer.choices,
+                                           own_codes ? &codes.c : &layer.x.c, &options.known, layer.inbox);
+        // With fixed sizes, a GPU's host does not wait to hear from its peers.
+        if (on_gpu && own.rank != 1 && status == HMOE_SUCCESS)
+          status = hmoe_dispatcher_synchronize(layer.moe);
+        EXPECT_TRUE(gives(HMOE_INVALID_ARGUMENT, own.rank == 1 ? phrase : "rank 1", status));
         layer.check();
       }
     }

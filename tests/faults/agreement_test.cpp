@@ -1,4 +1,5 @@
 // Ranks that disagree, on options or on what comes next, and bad input on one rank.
+#include <barrier>
 #include <functional>
 
 #include "faults/scene.hpp"
@@ -116,8 +117,10 @@ TEST_F(Agreement, RanksInDifferentCallsAllFail) {
 TEST_F(Agreement, RanksOnDifferentPathsFailWithoutTheTimeout) {
   for (const auto& sizes : {std::vector{4}, {2, 2}}) {
     for (const auto& [others, last] : pairs_of_paths) {
+      std::barrier together(4);
       on_ranks(4, [&, others = others, last = last](const executor& exec, thread_transport& world) {
-        expect_parting_found(exec, world, {.topology = topology::from_sizes(sizes)}, others, last);
+        expect_parting_found(exec, world, {.topology = topology::from_sizes(sizes)}, others, last,
+                             [&] { together.arrive_and_wait(); });
       });
     }
   }

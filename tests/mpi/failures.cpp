@@ -97,7 +97,7 @@ TEST_F(MpiFailure, BlocksOfDifferentSizesNeverMeet) {
 TEST_F(MpiFailure, RanksOnDifferentPathsFailWithoutTheTimeout) {
   for (const auto& [others, last] : pairs_of_paths) {
     mpi_transport world(MPI_COMM_WORLD);
-    expect_parting_found(exec, world, {.topology = two_nodes()}, others, last);
+    expect_parting_found(exec, world, {.topology = two_nodes()}, others, last, [] { gentle_barrier(); });
   }
 }
 

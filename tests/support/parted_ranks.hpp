@@ -7,9 +7,9 @@ namespace hmoe::test {
 
 /// The last rank takes another path than the others. Both have been used, since making their buffers would
 /// already show the difference.
-template <class Transport>
+template <class Transport, class Barrier>
 void expect_parting_found(const executor& exec, Transport& world, exchange_options exchange, path others,
-                          path last) {
+                          path last, const Barrier& line_up) {
   exchange.timeout = detail::time_span{600};  // the test would be stopped long before
   layer_case layer = small_layer(exchange, world.size());
   auto moe = make_dispatcher<float>(exec, world, layer.options);
@@ -19,6 +19,7 @@ void expect_parting_found(const executor& exec, Transport& world, exchange_optio
   };
   const round_trip trips[] = {trip_on(others), trip_on(last)};
   for (const round_trip& trip : trips) trip.check(moe);
+  line_up();
   const auto name = [](path way) {
     return way == path::planned  ? "plan (call"
            : way == path::direct ? "dispatch with a routing"

@@ -128,9 +128,9 @@ TEST(UcxFailure, ARankThatNeverCallsIsNamed) {
 
 TEST(UcxFailure, RanksOnDifferentPathsFailWithoutTheTimeout) {
   for (const auto& paths : pairs_of_paths) {
-    on_ucx_ranks(3, {}, [&](ucx_transport& world, const auto& /*line_up*/) {
+    on_ucx_ranks(3, {}, [&](ucx_transport& world, const auto& line_up) {
       expect_parting_found(executor(), world, {.topology = topology::from_sizes({2, 1})}, paths.first,
-                           paths.second);
+                           paths.second, line_up);
     });
   }
 }
