@@ -179,7 +179,7 @@ TEST_F(EveryStage, ALostRankIsNamedInTime) {
     const stage_of_call& where = every_stage()[index * every + every / 8];
     SCOPED_TRACE(where.describe());
     std::optional<scene> played;
-    for (int take = 0; take < takes && (!played || played->timed_out_early()); ++take)
+    for (int take = 0; take < takes && (!played || played->off_schedule()); ++take)
       play_stage(played.emplace(stage_ranks, where.victim), where, index % 2 == 0, [&] { played->freeze(); });
     const scene& stage = *played;
     stage.expect_blame(where.layer.options.exchange.topology);

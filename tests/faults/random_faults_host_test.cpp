@@ -49,7 +49,7 @@ class random_scene {
       stage_.play(world, false, [&] { run_rank(world, memory, batches_left); });
       if (memory.failed()) ran_out_ = true;
     });
-    if (!last_take && stage_.timed_out_early()) return false;
+    if (!last_take && stage_.off_schedule()) return false;
     judge();
     return true;
   }

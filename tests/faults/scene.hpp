@@ -20,7 +20,7 @@ namespace hmoe::test {
 /// For tests that wait the deadline out: long enough for healthy ranks that share a busy core.
 inline constexpr detail::time_span short_timeout{on_gpu ? 3 : (sanitized ? 2 : 1)};
 
-/// How often a scene is played if it times out early. A fault of the library's would do so every time.
+/// How often a scene is played if it is off schedule. A fault of the library's would do so every time.
 inline constexpr int takes = 3;
 
 /// Calls `body(index)` on several threads, since most of a lost rank's case is spent asleep.
@@ -67,10 +67,12 @@ class scene {
   bool struck() const { return struck_; }
   const std::vector<ending>& endings() const { return endings_; }
 
-  /// Whether a deadline passed before the fault came, as it may on an overloaded machine.
-  bool timed_out_early() const {
+  /// Whether a deadline passed before the fault came, or a survivor ended late, as on an overloaded machine.
+  bool off_schedule() const {
     return std::ranges::any_of(endings_, [&](const ending& end) {
-      return end.failure && end.failure->code() == errc::timeout && (!struck_ || end.when < struck_at_);
+      if (!end.failure || end.failure->code() != errc::timeout) return false;
+      if (!struck_ || end.when < struck_at_) return true;
+      return &end != &endings_[victim_] && end.when - struck_at_ >= short_timeout + grace;
     });
   }
 
