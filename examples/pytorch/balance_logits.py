@@ -1,6 +1,6 @@
 """Measures the balancer on recorded router logits: .npy files of `[tokens, experts]`.
 
-It prints the busiest rank's load over the mean, with rows shared as a plan shares them.
+It prints the busiest rank's load over the mean, if each expert's replicas share its rows equally.
 """
 
 import argparse
