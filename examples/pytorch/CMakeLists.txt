@@ -18,6 +18,15 @@ target_link_libraries(_host PRIVATE hmoe::compiled OpenMP::OpenMP_CXX)
 target_compile_options(_host PRIVATE -Wall -Wextra -Wshadow)
 install(TARGETS _host LIBRARY DESTINATION hmoe_torch)
 
+# A module of its own, so that only ranks on several nodes load UCX, and the rest works where it is missing.
+if(TARGET hmoe::ucx)
+  nanobind_add_module(_ucx NOMINSIZE NB_SUPPRESS_WARNINGS src/ucx.cpp)
+  target_link_libraries(_ucx PRIVATE hmoe::ucx)
+  target_compile_options(_ucx PRIVATE -Wall -Wextra -Wshadow)
+  set_target_properties(_ucx PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  install(TARGETS _ucx LIBRARY DESTINATION hmoe_torch)
+endif()
+
 if(TARGET hmoe::cuda)
   find_package(CUDAToolkit REQUIRED)
   hmoe_enable_cuda()

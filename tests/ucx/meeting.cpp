@@ -94,7 +94,7 @@ TEST_F(UcxMeeting, AnArrivalBeforeTheAdmissionIsKept) {
   using greeting = detail::ucx_greeting;
   party& first = add(1, 3);
   // One worker speaks for both, so that the greetings come in this order.
-  detail::ucx_worker speaker(false, true), other(false, true);
+  detail::ucx_worker speaker(false, "lo"), other(false, "lo");
   detail::ucx_directory host(speaker, 0, 3, ""), second(other, 2, 3, "");
   host.enter(first.peers.own_card());
   host.enter(detail::ucx_card::of(speaker, 2, 3, ""));

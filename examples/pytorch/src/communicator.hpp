@@ -18,6 +18,8 @@ class communicator {
           return hmoe::make_communicator(context_.executor(), group, chosen);
         })) {}
 
+  int nodes() const { return ranks_.topology().nodes(); }
+
   void all_to_all(const tensor_map& tensors) {
     run([&](auto& ranks) { ranks.all_to_all(bytes("send", tensors), bytes("receive", tensors)); });
   }
@@ -56,6 +58,7 @@ void define_communicator(nb::module_& scope) {
   using self = communicator<Device>;
   nb::class_<self>(scope, "Communicator")
       .def(nb::init<nb::handle, nb::handle, nb::handle>())
+      .def("nodes", &self::nodes)
       .def("all_to_all", &self::all_to_all)
       .def("all_to_all_v", &self::all_to_all_v)
       .def("all_gather", &self::all_gather);

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "memory.hpp"
+#include "network.hpp"
 #include "process_group.hpp"
 
 namespace hmoe_torch {
@@ -35,10 +36,11 @@ class context {
     return device_.run_on(stream, work);
   }
 
-  /// Returns `make(transport)` for the process group behind `peers`.
+  /// Returns `make(transport)` for the process group behind `peers`, or for their UCX if they have it.
   template <class Make>
   auto connect(nb::handle peers, const Make& make) {
     nccl_group& group = group_.emplace(nccl_group{{nb::borrow(peers), device()}});
+    if (auto* const ucx = nb::cast<network*>(peers.attr("ucx"))) return run([&] { return make(*ucx); });
     const bool has_nccl = nb::cast<bool>(peers.attr("has_nccl"));
     return run([&] { return has_nccl ? make(group) : make(static_cast<gloo_group&>(group)); });
   }
@@ -46,7 +48,7 @@ class context {
  private:
   std::shared_ptr<torch_memory> memory_;
   Device device_;
-  std::optional<nccl_group> group_;
+  std::optional<nccl_group> group_;  // it keeps `peers` alive, and so their UCX
   std::mutex mutex_;
 };
 

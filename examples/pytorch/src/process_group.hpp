@@ -5,9 +5,11 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <atomic>
+#include <chrono>
+#include <condition_variable>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <string>
 #include <utility>
@@ -20,31 +22,62 @@
 
 namespace hmoe_torch {
 
+/// How the latest batch ended, which ops/waiter.py's thread says.
+class batch_outcome {
+ public:
+  void begin() {
+    const std::lock_guard lock(mutex_);
+    over_ = false;
+  }
+
+  void finish(const std::string& failure, const std::vector<int>& suspects) {
+    {
+      const std::lock_guard lock(mutex_);
+      over_ = true;
+      failure_ = failure;
+      suspects_ = suspects;
+    }
+    ended_.notify_one();
+  }
+
+  /// It sleeps, because a caller that spun would keep a core from the threads that move and end the batch.
+  bool await_briefly() {
+    std::unique_lock lock(mutex_);
+    if (!ended_.wait_for(lock, longest_sleep, [this] { return over_; })) return false;
+    if (!failure_.empty()) throw hmoe::error(hmoe::errc::backend, failure_, 0, suspects_);
+    return true;
+  }
+
+ private:
+  /// Longer than a small batch takes, and short beside any deadline.
+  static constexpr std::chrono::microseconds longest_sleep{500};
+
+  std::mutex mutex_;
+  std::condition_variable ended_;
+  bool over_ = true;
+  std::string failure_;
+  std::vector<int> suspects_;
+};
+
 /// Carries host memory over Gloo. With a CUDA executor, hmoe stages device memory for it.
 struct gloo_group {
-  struct outcome {
-    std::atomic<bool> over = true;
-    std::string failure;
-    std::vector<int> suspects;
-  };
-
   gloo_group(nb::object python_peers, nb::dlpack::device where)
       : peers(std::move(python_peers)),
         rank(nb::cast<int>(peers.attr("rank"))),
         size(nb::cast<int>(peers.attr("size"))),
         device(where),
+        short_receives(nb::cast<bool>(peers.attr("short_receives"))),
         finish(
             nb::cpp_function([batch = latest](const std::string& failure, const std::vector<int>& suspects) {
-              batch->suspects = suspects;
-              batch->failure = failure;
-              batch->over = true;
+              batch->finish(failure, suspects);
             })) {}
 
   nb::object peers;
   int rank;
   int size;
   nb::dlpack::device device;
-  std::shared_ptr<outcome> latest = std::make_shared<outcome>();
+  bool short_receives;
+  std::shared_ptr<batch_outcome> latest = std::make_shared<batch_outcome>();
   /// Python calls it when a batch is over, so that polling never competes for the GIL.
   nb::object finish;
 };
@@ -71,22 +104,18 @@ struct hmoe::transport_traits<hmoe_torch::gloo_group> {
 
   static int rank(const group& g) { return g.rank; }
   static int size(const group& g) { return g.size; }
-  static transport_features features(const group& /*g*/) {
-    return {.matches_tags = true, .any_thread = true};
+  static transport_features features(const group& g) {
+    return {.matches_tags = true, .any_thread = true, .short_receives = g.short_receives};
   }
 
   static void start(group& g, const batch& b) {
     using namespace hmoe_torch;
     const nb::gil_scoped_acquire gil;
-    g.latest->over = false;
+    g.latest->begin();
     g.peers.attr("start")(lend_messages(b.sends, cpu), lend_messages(b.receives, cpu), b.tag, g.finish);
   }
 
-  static bool test(group& g) {
-    if (!g.latest->over) return false;
-    if (!g.latest->failure.empty()) throw error(errc::backend, g.latest->failure, 0, g.latest->suspects);
-    return true;
-  }
+  static bool test(group& g) { return g.latest->await_briefly(); }
 };
 
 template <>

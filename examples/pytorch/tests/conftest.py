@@ -22,7 +22,7 @@ GROUP_SECONDS = 120  # so that a collective call which one rank missed fails its
 REPORTS = os.environ.get("HMOE_TEST_REPORTS")  # a folder, set only inside the job
 
 os.environ["HF_HUB_OFFLINE"] = "1"
-os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["GLOO_SOCKET_IFNAME"] = os.environ["UCX_NET_DEVICES"] = "lo"
 
 
 def torchrun(ranks, *arguments, **environment):

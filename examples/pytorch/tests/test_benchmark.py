@@ -1,5 +1,6 @@
 """The benchmark runs, and so its variants agree: it checks that before it times them."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -13,3 +14,11 @@ def test_every_shape_gets_a_row(torchrun, ranks):
     job = torchrun(ranks, str(SCRIPT), "--models", *models, "--tokens", "8", "--rounds", "1", "--backward")
     assert job.returncode == 0, job.stdout
     assert all(f"| {model} | 8 | eager |" in job.stdout for model in models), job.stdout
+
+
+@pytest.mark.slow
+def test_the_network_benchmark_times_every_variant(torchrun):
+    script = SCRIPT.with_name("benchmark_network.py")
+    job = torchrun(2, str(script), "--models", "mixtral", "--nodes", "0", "1", "--rounds", "1")
+    assert job.returncode == 0, job.stdout
+    assert re.search(r"\| mixtral \| 1 \|( [\d.]+ \|){3}", job.stdout), job.stdout

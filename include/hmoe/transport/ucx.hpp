@@ -29,6 +29,9 @@ struct ucx_options {
   /// At an address, rank 0 refuses a process that has another name, so that two jobs cannot mix. It is no
   /// password.
   std::string job_name{};
+  /// The network devices that UCX may use and listen on, such as `eth0,mlx5_0:1`, unless `UCX_NET_DEVICES` is
+  /// set. Left empty, they are all devices, or `lo` at a loopback address.
+  std::string devices{};
 };
 
 /// Moves bytes between processes or threads that need no launcher. Only construction is collective.
@@ -44,12 +47,13 @@ class ucx_transport {
   /// `options.timeout`, and `errc::disagreement` if rank 0 has another size or job name, or if two processes
   /// claim one rank before the start.
   ucx_transport(const std::string& address, int rank, int size, const ucx_options& options = {})
-      : endpoint_(address, rank, size, options.timeout, options.zero_copy, options.job_name) {}
+      : endpoint_(address, rank, size, options.timeout,
+                  {options.zero_copy, options.devices, options.job_name}) {}
 
   /// Collective and blocking. It calls `all_gather` twice, and does not keep it. If UCX cannot start on one
   /// rank, all throw and say why.
   ucx_transport(const all_gather_function& all_gather, int rank, int size, const ucx_options& options = {})
-      : endpoint_(all_gather, rank, size, options.timeout, options.zero_copy) {}
+      : endpoint_(all_gather, rank, size, options.timeout, {options.zero_copy, options.devices}) {}
 
   /// Local. A transport among some ranks of `job`, as `run_with_recovery` makes them. It shares the job's
   /// connections, and from now on only `run_with_recovery` may use `job`. Throws `errc::invalid_argument`

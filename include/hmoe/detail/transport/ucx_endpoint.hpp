@@ -25,11 +25,11 @@ namespace hmoe::detail {
 /// `ucx_transport` has the contracts.
 class ucx_endpoint {
  public:
-  ucx_endpoint(const std::string& address, int rank, int size, time_span timeout,
-               std::optional<bool> zero_copy, std::string_view job_name)
+  ucx_endpoint(const std::string& address, int rank, int size, time_span timeout, ucx_network::settings given)
       : ucx_endpoint(rank, size, timeout) {
     ucx_address resolved(address);
-    network_ = ucx_network::make(rank, size, {zero_copy, resolved.is_loopback(), job_name});
+    if (given.devices.empty() && resolved.is_loopback()) given.devices = "lo";
+    network_ = ucx_network::make(rank, size, given);
     ucx_deadline deadline(timeout);
     const bool running = network_->meet_at(std::move(resolved), deadline);
     settle();
@@ -37,11 +37,11 @@ class ucx_endpoint {
   }
 
   ucx_endpoint(const byte_gather& all_gather, int rank, int size, time_span timeout,
-               std::optional<bool> zero_copy)
+               const ucx_network::settings& given)
       : ucx_endpoint(rank, size, timeout) {
     require(all_gather != nullptr, "all_gather is empty.");
     const std::vector<ucx_card> cards = gather_cards(size, all_gather, [&] {
-      network_ = ucx_network::make(rank, size, {.zero_copy = zero_copy});
+      network_ = ucx_network::make(rank, size, given);
       return network_->peers.own_card();
     });
     require(cards[rank].head.word == network_->peers.own_card().head.word, "another process is rank ", rank,

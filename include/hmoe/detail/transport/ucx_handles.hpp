@@ -33,7 +33,7 @@ using ucx_owner = std::unique_ptr<Handle, ucx_deleter<Destroy>>;
 
 class ucx_context {
  public:
-  ucx_context(bool zero_copy, bool only_loopback) {
+  ucx_context(bool zero_copy, const std::string& devices) {
     ucp_config_t* read = nullptr;
     check_ucx(ucp_config_read(nullptr, nullptr, &read), "read its settings");
     const ucx_owner<ucp_config_t, ucp_config_release> config(read);
@@ -49,7 +49,7 @@ class ucx_context {
     // So that a new rank 0 can listen at once where an earlier one did.
     set("CM_REUSEADDR", "y");
     // UCX opens a port on each device that it may use.
-    if (only_loopback && std::getenv("UCX_NET_DEVICES") == nullptr) set("NET_DEVICES", "lo");
+    if (!devices.empty() && std::getenv("UCX_NET_DEVICES") == nullptr) set("NET_DEVICES", devices.c_str());
 
     ucp_params_t wanted{};
     wanted.field_mask = UCP_PARAM_FIELD_FEATURES;

@@ -29,14 +29,12 @@ class ucx_network {
  public:
   struct settings {
     std::optional<bool> zero_copy;
-    bool only_loopback = false;
+    std::string devices{};
     std::string_view job_name{};
   };
 
   ucx_network(int rank, int size, const settings& given)
-      : worker(given.zero_copy, given.only_loopback),
-        peers(worker, rank, size, given.job_name),
-        loss_told_(size) {}
+      : worker(given.zero_copy, given.devices), peers(worker, rank, size, given.job_name), loss_told_(size) {}
   ucx_network(const ucx_network&) = delete;
   ucx_network& operator=(const ucx_network&) = delete;
   ~ucx_network() {

@@ -21,10 +21,9 @@ namespace hmoe::detail {
 class ucx_worker {
  public:
   /// Left empty, `zero_copy` is whether UCX takes CUDA memory.
-  ucx_worker(std::optional<bool> zero_copy, bool only_loopback)
-      : context_(zero_copy.value_or(false), only_loopback),
-        zero_copy_(zero_copy.value_or(context_.takes_cuda())) {
-    if (zero_copy_ && !zero_copy) context_ = ucx_context(true, only_loopback);
+  ucx_worker(std::optional<bool> zero_copy, const std::string& devices)
+      : context_(zero_copy.value_or(false), devices), zero_copy_(zero_copy.value_or(context_.takes_cuda())) {
+    if (zero_copy_ && !zero_copy) context_ = ucx_context(true, devices);
     ucp_worker_params_t wanted{};
     wanted.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE | UCP_WORKER_PARAM_FIELD_CLIENT_ID;
     wanted.client_id = word_;

@@ -106,6 +106,11 @@ class Dispatcher:
         """Why ranks of a node use messages rather than each other's memory; empty if they do not."""
         return self.engine.built.native.why_no_windows()
 
+    @property
+    def why_no_ucx(self) -> str:
+        """Why the ranks' messages go over the process group rather than UCX; empty if they do not."""
+        return self.engine.why_no_ucx
+
     def synchronize(self) -> None:
         """Waits for the stream, with the deadline. Raises for a bad id or overflow met with fixed sizes."""
         self.engine.synchronize()

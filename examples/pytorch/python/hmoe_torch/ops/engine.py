@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.dlpack import to_dlpack
 
 from .counters import add_up
-from .exchange import Links
+from .exchange import Links, fastest_peers
 from .groups import resolve
 from .handles import handle_for, new_key
 from .peers import peers_of
@@ -84,6 +84,7 @@ class Engine:
         self._links: dict[torch.device, Links] = {}
         self._earlier_counters: list[dict[str, Any]] = []  # of compiled dispatchers that are gone
         self._may_have_failed = False
+        self.why_no_ucx = ""
         self._use(Form(options.dtype, Place(options.device).device, options.top_k, options.hidden))
         self.layout = Layout(Placement.even(options.experts, self.size), self.rank, new_key(self))
         self.running_layout: Layout | None = None  # while experts with shadows run
@@ -107,7 +108,12 @@ class Engine:
     def links_on(self, device: torch.device) -> Links:
         """For the ranks' other business. The first call for a device is collective."""
         if device not in self._links:
-            self._links[device] = Links(self.group, device, self.options.exchange)
+            exchange, place = self.options.exchange, Place(device)
+            if self.why_no_ucx:  # all ranks know that, so they need not ask again
+                peers = peers_of(self.group, place.device, exchange.timeout)
+            else:
+                peers = fastest_peers(self.group, place.device, exchange)
+            self._links[device] = Links(peers, place, exchange)
         return self._links[device]
 
     def gather_objects(self, purpose: str, mine: T) -> list[T]:
@@ -231,7 +237,8 @@ class Engine:
             place = Place(form.device)
             options = SimpleNamespace(**vars(self.options) | form._asdict() | {"max_tokens": room})
             sample = to_dlpack(torch.empty(1, dtype=form.dtype, device=form.device))
-            peers = peers_of(self.group, form.device, options.exchange.timeout)
+            peers = fastest_peers(self.group, form.device, options.exchange)
+            self.why_no_ucx = peers.why_no_ucx
             self._built[form] = Built(place, place.connect("Dispatcher", peers, options, sample))
         self.built, self.form, self.room = self._built[form], form, room
         if (follow := self._on_form()) is not None:

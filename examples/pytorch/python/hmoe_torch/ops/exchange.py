@@ -1,20 +1,22 @@
 """The all-to-all exchange, flat or hierarchical."""
 
+import functools
 import math
 import pickle
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from . import ucx
 from .groups import resolve
 from .handles import handle_for, target_of
 from .library import operator
-from .peers import peers_of
+from .peers import Alone, Peers, peers_of
 from .place import Place, flat_bytes, require_tensor
 
 T = TypeVar("T")
@@ -23,12 +25,13 @@ Counts = Sequence[int] | None
 
 @dataclass(frozen=True, kw_only=True)
 class Exchange:
-    """The fields of `hmoe::exchange_options`. All ranks give the same values, except for the timeout."""
+    """Mostly `hmoe::exchange_options`. All ranks give the same values, except for `timeout` and `ucx`."""
 
     algorithm: Literal["automatic", "flat", "leader", "rail"] = "automatic"
     nodes: Sequence[int] = ()  # a label for each rank's node; by default, ranks of one host share a node
     timeout: float = 60.0  # seconds, for each wait
     windows: bool = True
+    ucx: bool = True  # whether host tensors may cross nodes through UCX; if any rank's cannot, none do
 
 
 class Communicator:
@@ -40,8 +43,11 @@ class Communicator:
         device: torch.device | str = "cpu",
         exchange: Exchange = Exchange(),  # noqa: B008 (it is frozen)
     ) -> None:
-        self.links = Links(resolve(group), device, exchange)
-        self.rank, self.size = self.links.rank, self.links.size
+        place = Place(device)
+        peers = fastest_peers(resolve(group), place.device, exchange)
+        self.links = Links(peers, place, exchange)
+        self.rank, self.size = peers.rank, peers.size
+        self.why_no_ucx = peers.why_no_ucx  # empty if the ranks use it
         self.handle = handle_for(self.links, owns=True)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Communicator":
@@ -51,11 +57,8 @@ class Communicator:
 class Links:
     """A compiled communicator. All of its calls are collective, and have the deadline."""
 
-    def __init__(
-        self, group: dist.ProcessGroup | None, device: torch.device | str, exchange: Exchange
-    ) -> None:
-        self.place = Place(device)
-        peers = peers_of(group, self.place.device, exchange.timeout)
+    def __init__(self, peers: Peers | Alone, place: Place, exchange: Exchange) -> None:
+        self.place = place
         self.rank, self.size = peers.rank, peers.size
         self.native = self.place.connect("Communicator", peers, exchange)
 
@@ -99,6 +102,22 @@ class Links:
         arrived = self.gather(torch.frombuffer(text.ljust(max(lengths)), dtype=torch.uint8))
         torch.frombuffer(texts, dtype=torch.uint8).copy_(arrived.flatten())
         return [pickle.loads(texts[rank * max(lengths) :][:length]) for rank, length in enumerate(lengths)]
+
+
+def fastest_peers(group: dist.ProcessGroup | None, device: torch.device, exchange: Exchange) -> Peers | Alone:
+    """They use UCX for host tensors on several nodes, if all can. Collective."""
+    if group is None:
+        return Alone()
+    peers = Peers(group, device, exchange.timeout)
+    if device.type == "cpu" and peers.size > 1:
+        # Unlike the group's own collective calls, these have the deadline, and leave it usable after one.
+        over_gloo = Links(peers, Place(device), replace(exchange, windows=False))
+        if over_gloo.native.nodes() == 1:
+            peers.why_no_ucx = "the ranks are on one node."
+        else:
+            gather = functools.partial(over_gloo.gather_objects, "the start of UCX")
+            peers.ucx, peers.why_no_ucx = ucx.connect(group, gather, exchange.ucx, exchange.timeout)
+    return peers
 
 
 def _room_for(send: Tensor, receive_counts: Counts) -> Tensor:

@@ -1,5 +1,6 @@
 """Moves hmoe's batches of messages over a process group. src/process_group.hpp makes it a transport."""
 
+import os
 import weakref
 from datetime import timedelta
 from typing import Any
@@ -21,7 +22,10 @@ class Alone:
     rank = 0
     size = 1
     has_nccl = False
+    short_receives = False
     release_later = None
+    ucx = None
+    why_no_ucx = "there is one rank."
 
 
 class Peers:
@@ -35,6 +39,10 @@ class Peers:
         self.rank = group.rank()
         self.size = group.size()
         self.has_nccl = device.type == "cuda" and "cuda:nccl" in dist.get_backend_config(group).split(",")
+        # Over TCP, its default, Gloo takes a message that is shorter than its receive.
+        self.short_receives = os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP") == "TCP"
+        self.ucx: object = None  # a compiled transport, which then carries every batch
+        self.why_no_ucx = "the tensors are on a GPU." if device.type != "cpu" else Alone.why_no_ucx
         self._group = group
         self._gloo = with_gloo(group)
         self._device = device
