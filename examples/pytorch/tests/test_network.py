@@ -136,6 +136,7 @@ def test_a_timeout_over_ucx_names_the_absent_rank_alone():
 @four_ranks
 def test_a_step_over_gloo_is_one_batch_each_way(gloo_batches):
     dispatcher = dispatcher_on(algorithm="flat", ucx=False)
+    check_a_step(dispatcher)  # the first call also agrees on its buffers
     gloo_batches.clear()
     inbox = dispatcher.dispatch(torch.tensor([[0, 7]]), torch.ones(1, 2), torch.ones(1, 256))
     assert torch.equal(hmoe.combine(*inbox), torch.full((1, 256), 2.0))

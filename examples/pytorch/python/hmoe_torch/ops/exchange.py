@@ -16,7 +16,7 @@ from . import ucx
 from .groups import resolve
 from .handles import handle_for, target_of
 from .library import operator
-from .peers import Alone, Peers, peers_of
+from .peers import Alone, Peers
 from .place import Place, flat_bytes, require_tensor
 
 T = TypeVar("T")
