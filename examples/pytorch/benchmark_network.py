@@ -87,7 +87,7 @@ def read_flags() -> argparse.Namespace:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--tokens", nargs="+", type=int, default=[1], help="per rank")
     parser.add_argument("--nodes", nargs="+", type=int, default=[], help="a label for each rank's node")
-    parser.add_argument("--rounds", type=int, default=25, help="samples of each variant, taken in turn")
+    parser.add_argument("--rounds", type=int, default=60, help="samples of each variant, taken in turn")
     flags = parser.parse_args()
     if min(flags.rounds, *flags.tokens) < 1:
         parser.error("--rounds and --tokens must be at least 1")

@@ -86,6 +86,15 @@ def test_ranks_on_one_node_do_not_load_ucx(monkeypatch, gloo_batches):
 
 
 @four_ranks
+def test_ranks_that_disagree_on_their_nodes_all_raise():
+    dispatcher_on(nodes=())  # after which those that give no nodes know that they share a host
+    with pytest.raises(ValueError, match="ranks disagree"):
+        hmoe.Communicator(
+            exchange=hmoe.Exchange(nodes=TWO_NODES if dist.get_rank() == 1 else (), windows=False)
+        )
+
+
+@four_ranks
 @pytest.mark.parametrize("algorithm", ["flat", "leader", "rail"])
 def test_one_rank_can_turn_ucx_off_for_all(algorithm, gloo_batches):
     dispatcher = dispatcher_on(algorithm=algorithm, ucx=dist.get_rank() != 0)

@@ -3,6 +3,7 @@
 import functools
 import math
 import pickle
+import weakref
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +22,8 @@ from .place import Place, flat_bytes, require_tensor
 
 T = TypeVar("T")
 Counts = Sequence[int] | None
+
+_on_one_host: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()  # which need not be asked again
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,14 +112,15 @@ def fastest_peers(group: dist.ProcessGroup | None, device: torch.device, exchang
     if group is None:
         return Alone()
     peers = Peers(group, device, exchange.timeout)
-    if device.type == "cpu" and peers.size > 1:
-        # Unlike the group's own collective calls, these have the deadline, and leave it usable after one.
-        over_gloo = Links(peers, Place(device), replace(exchange, windows=False))
-        if over_gloo.native.nodes() == 1:
-            peers.why_no_ucx = "the ranks are on one node."
-        else:
-            gather = functools.partial(over_gloo.gather_objects, "the start of UCX")
-            peers.ucx, peers.why_no_ucx = ucx.connect(group, gather, exchange.ucx, exchange.timeout)
+    if device.type != "cpu" or peers.size == 1 or (group in _on_one_host and not exchange.nodes):
+        return peers
+    # Unlike the group's own collective calls, these have the deadline, and leave it usable after one.
+    over_gloo = Links(peers, Place(device), replace(exchange, windows=False))
+    if over_gloo.native.nodes() > 1:
+        gather = functools.partial(over_gloo.gather_objects, "the start of UCX")
+        peers.ucx, peers.why_no_ucx = ucx.connect(group, gather, exchange.ucx, exchange.timeout)
+    elif not exchange.nodes:
+        _on_one_host.add(group)
     return peers
 
 

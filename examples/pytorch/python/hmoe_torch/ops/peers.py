@@ -25,7 +25,7 @@ class Alone:
     short_receives = False
     release_later = None
     ucx = None
-    why_no_ucx = "there is one rank."
+    why_no_ucx = "the ranks are on one node."
 
 
 class Peers:
@@ -42,7 +42,7 @@ class Peers:
         # Over TCP, its default, Gloo takes a message that is shorter than its receive.
         self.short_receives = os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP") == "TCP"
         self.ucx: object = None  # a compiled transport, which then carries every batch
-        self.why_no_ucx = "the tensors are on a GPU." if device.type != "cpu" else Alone.why_no_ucx
+        self.why_no_ucx = Alone.why_no_ucx if device.type == "cpu" else "the tensors are on a GPU."
         self._group = group
         self._gloo = with_gloo(group)
         self._device = device
