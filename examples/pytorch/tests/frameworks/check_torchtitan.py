@@ -1,0 +1,95 @@
+"""torchtitan's trainer with hmoe, against the same run with its own dispatcher."""
+
+import importlib
+import json
+import statistics
+import sys
+from pathlib import Path
+
+import pytest
+
+MODULE = "hmoe_torch.integrations.torchtitan"
+HMOE = f"--override.imports {MODULE}.use_hmoe"
+SPLIT = "--parallelism.expert_parallel_degree 2"
+FLOAT32 = "--training.mixed_precision_param float32"
+STEPS = 20
+
+
+@pytest.fixture
+def run(torchrun, tmp_path):
+    def start(ranks, flags):
+        script = str(Path(__file__).with_name("titan_on_cpus.py"))
+        return torchrun(ranks, "--", script, "--module=titan_on_cpus", f"--dump_folder={tmp_path}", *flags.split())
+
+    return start
+
+
+def steps_of(job):
+    assert job.returncode == 0, job.stdout
+    steps = [json.loads(line[5:]) for line in job.stdout.splitlines() if line.startswith("STEP ")]
+    assert len(steps) == STEPS
+    return {name: [step[name] for step in steps] for name in steps[0]}
+
+
+# The ranks, the flags, and the dispatches of a step. Selective checkpointing is torchtitan's default.
+CASES = {
+    "small": (2, f"--config small {SPLIT}", 8),
+    "compiled": (2, f"--config tiny {SPLIT} {FLOAT32} --compile.enable", 2),
+    "sharded_experts": (4, f"--config tiny {SPLIT} {FLOAT32}", 2),
+    "tensor_parallel": (2, f"--config tiny {SPLIT} {FLOAT32} --parallelism.tensor_parallel_degree 2", 2),
+    "no_expert_parallelism": (2, f"--config tiny {FLOAT32}", 0),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_same_losses(run, case):
+    ranks, flags, dispatches = CASES[case]
+    ours = steps_of(run(ranks, f"{flags} {HMOE}"))
+    theirs = steps_of(run(ranks, f"{flags} --parallelism.spmd_backend partial_dtensor"))
+    apart = {
+        name: max(abs(a / b - 1) for a, b in zip(ours[name], theirs[name], strict=True))
+        for name in ("loss", "gradient")
+    }
+    print(f"The loss falls from {theirs['loss'][0]:.4f} to {theirs['loss'][-1]:.4f}; the runs part by {apart}.")
+    for name, steps in {"hmoe": ours, "torchtitan": theirs}.items():
+        print(f"A step takes {statistics.median(steps['seconds']):.3f} s with {name}'s dispatcher.")
+    assert ours["dispatches"][1:] == [dispatches] * (STEPS - 1) and not any(theirs["dispatches"])
+    assert theirs["loss"][-1] < 0.9 * theirs["loss"][0]
+    assert apart["loss"] < 1e-3 and apart["gradient"] < 1e-2
+
+
+def test_type_checking_is_refused(run):
+    job = run(2, f"--config tiny {SPLIT} --debug.spmd_typechecking {HMOE}")
+    assert job.returncode != 0 and "does not support --debug.spmd_typechecking" in job.stdout, job.stdout
+
+
+def overridden(target, **model):
+    from torchtitan.config import OverrideConfig, apply_overrides
+    from torchtitan.models.qwen3 import model_registry
+    from torchtitan.models.qwen3.config_registry import qwen3_moe_debug
+
+    config = qwen3_moe_debug()
+    config.model_spec = model_registry("debugmodel_moe", **model)
+    apply_overrides(OverrideConfig(imports=[target]), config)
+    return config
+
+
+def test_another_dispatcher_is_refused():
+    with pytest.raises(ValueError, match="a model built for DeepEPTokenDispatcher"):
+        overridden(f"{MODULE}.use_hmoe", moe_comm_backend="deepep")
+
+
+def test_options_reach_the_exchange_and_cuda_graphs_are_refused():
+    config = overridden((f"{MODULE}.use_hmoe", {"timeout": 5, "nodes": [0, 1]}))
+    exchange = config.model_spec.model.layers[0].moe.routed_experts.token_dispatcher.build().exchange
+    assert (exchange.timeout, exchange.nodes) == (5, [0, 1])
+    config.parallelism.expert_parallel_degree = 2
+    with pytest.raises(ValueError, match="disable_cuda_graphs.*HmoeTokenDispatcher"):
+        config._validate_cuda_graphs()
+
+
+def test_another_version(monkeypatch):
+    monkeypatch.delitem(sys.modules, MODULE, raising=False)
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "0.4.0")
+    with pytest.raises(RuntimeError, match=r"needs torchtitan 0\.3, but 0\.4\.0"):
+        importlib.import_module(MODULE)
