@@ -57,7 +57,7 @@ def serve(model, flags="", hmoe=False):
         "VLLM_SERVER_DEV_MODE": "1",  # for /collective_rpc
     }
     with tempfile.NamedTemporaryFile("r", prefix="vllm-", suffix=".log") as log, open(log.name, "a") as output:
-        job = subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True)
+        job = subprocess.Popen(command, env=environment, stdout=output, stderr=output, preexec_fn=os.setpgrp)
         try:
             server, deadline = Server(port), time.monotonic() + SECONDS
             while not server.is_ready():
