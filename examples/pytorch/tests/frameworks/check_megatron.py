@@ -15,16 +15,32 @@ HIDDEN, EXPERTS = 32, 8
 HMOE = {"moe_token_dispatcher_type": "flex", "moe_flex_dispatcher_backend": "hmoe"}
 
 
+def uneven_all_gather(parts, mine, group):
+    parts[group.rank()].copy_(mine)
+    for rank, part in enumerate(parts):
+        dist.broadcast(part, group=group, group_src=rank)
+
+
+def uneven_reduce_scatter(mine, parts, group):
+    total = torch.cat(parts)
+    dist.all_reduce(total, group=group)
+    mine.copy_(total.split([len(part) for part in parts])[group.rank()])
+
+
 @functools.cache
 def use_the_cpu():
     """Megatron takes a GPU for granted."""
-    from megatron.core.transformer.moe import moe_utils
+    from megatron.core.transformer.moe import moe_utils, token_dispatcher
 
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.Stream, torch.cuda.current_stream = mock.Mock(), mock.Mock()
     torch.cuda.stream = contextlib.nullcontext
-    torch.cuda.get_rng_state = lambda *_, **__: torch.get_rng_state()
     moe_utils.te_general_gemm = None
+    token_dispatcher.maybe_move_tensor_to_cpu = lambda tensor, as_numpy=False, **_: (
+        tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+    )
+    # Megatron compiles small functions, one of which calls the manager. Tracing them is enough, and takes far less.
+    torch.compiler.set_stance(force_backend="aot_eager")
 
 
 def make_layer(ranks=(4, 1), **settings):
@@ -93,7 +109,10 @@ CASES = {
 
 @pytest.mark.four_ranks
 @pytest.mark.parametrize("case", CASES)
-def test_same_outputs_and_gradients(case, calls_made):
+def test_same_outputs_and_gradients(case, calls_made, monkeypatch):
+    if case == "tensor_parallel_experts":  # Megatron's all-to-all then needs what Gloo lacks
+        monkeypatch.setattr(dist, "all_gather", uneven_all_gather)
+        monkeypatch.setattr(dist, "reduce_scatter", uneven_reduce_scatter)
     check_same_steps(make_layer(**CASES[case]), make_layer(**CASES[case], **HMOE))
     assert calls_made == ["direct"] * 2
 
@@ -118,7 +137,8 @@ def test_ranks_without_rows_and_choices_without_weight():
 @pytest.mark.four_ranks
 def test_recomputation():
     again = {"recompute_granularity": "selective", "recompute_modules": ["moe"]}
-    with mock.patch("megatron.core.tensor_parallel.random._set_cuda_rng_state"):
+    no_gpu = dict.fromkeys(["_get_cuda_rng_state", "_set_cuda_rng_state"], mock.DEFAULT)
+    with mock.patch.multiple("megatron.core.tensor_parallel.random", **no_gpu):
         check_same_steps(make_layer(), make_layer(**again, **HMOE))
 
 
