@@ -1,9 +1,10 @@
 """Prints the trained Granite's speed and memory on two ranks, with hmoe and with plain tensor parallelism.
 
-.ci/framework vllm python examples/pytorch/tests/frameworks/measure_vllm.py
+.ci/framework vllm python examples/pytorch/tests/frameworks/measure_vllm.py [SETUP...]
 """
 
 import statistics
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +15,9 @@ from vllm_server import GRANITE, serve
 
 PROMPT, NEW_TOKENS, REPEATS = 16, 32, 3
 SETUPS = {
-    "tensor parallelism alone": "--tensor-parallel-size 2",
-    "hmoe, tensor parallelism": "--tensor-parallel-size 2 --enable-expert-parallel",
-    "hmoe, data parallelism": "--data-parallel-size 2 --enable-expert-parallel",
+    "plain-tensor": "--tensor-parallel-size 2",
+    "hmoe-tensor": "--tensor-parallel-size 2 --enable-expert-parallel",
+    "hmoe-data": "--data-parallel-size 2 --enable-expert-parallel",
 }
 
 
@@ -29,8 +30,8 @@ def tokens_a_second(server, clients):
 
 
 print("| | tokens/s, 1 request | tokens/s, 16 requests | GiB a rank |\n|---|---|---|---|")
-for name, flags in SETUPS.items():
-    with serve(GRANITE, flags, hmoe="hmoe" in name) as server, tempfile.TemporaryDirectory() as folder:
+for name in sys.argv[1:] or SETUPS:
+    with serve(GRANITE, SETUPS[name], hmoe="hmoe" in name) as server, tempfile.TemporaryDirectory() as folder:
         server.on_workers("note_process", folder)
         one, many = (statistics.median(tokens_a_second(server, n) for _ in range(REPEATS)) for n in (1, 16))
         memory = max(psutil.Process(int(file.name)).memory_info().rss for file in Path(folder).iterdir())
