@@ -29,10 +29,16 @@ def tokens_a_second(server, clients):
     return clients * NEW_TOKENS / (time.perf_counter() - start)
 
 
-print("| | tokens/s, 1 request | tokens/s, 16 requests | GiB a rank |\n|---|---|---|---|")
-for name in sys.argv[1:] or SETUPS:
-    with serve(GRANITE, SETUPS[name], hmoe="hmoe" in name) as server, tempfile.TemporaryDirectory() as folder:
+def print_row(name, server):
+    one, many = (statistics.median(tokens_a_second(server, n) for _ in range(REPEATS)) for n in (1, 16))
+    with tempfile.TemporaryDirectory() as folder:
         server.on_workers("note_process", folder)
-        one, many = (statistics.median(tokens_a_second(server, n) for _ in range(REPEATS)) for n in (1, 16))
         memory = max(psutil.Process(int(file.name)).memory_info().rss for file in Path(folder).iterdir())
-        print(f"| {name} | {one:.1f} | {many:.1f} | {memory / 2**30:.2f} |", flush=True)
+    print(f"| {name} | {one:.1f} | {many:.1f} | {memory / 2**30:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    print("| | tokens/s, 1 request | tokens/s, 16 requests | GiB a rank |\n|---|---|---|---|")
+    for name in sys.argv[1:] or SETUPS:
+        with serve(GRANITE, SETUPS[name], hmoe="hmoe" in name) as server:
+            print_row(name, server)

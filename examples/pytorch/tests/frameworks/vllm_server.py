@@ -54,6 +54,7 @@ def serve(model, flags="", hmoe=False):
         "PYTHONPATH": str(Path(__file__).parent),
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "VLLM_ENGINE_READY_TIMEOUT_S": str(SECONDS),
+        "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": str(SECONDS),  # the first log-probabilities compile a function
         "VLLM_SERVER_DEV_MODE": "1",  # for /collective_rpc
     }
     with tempfile.NamedTemporaryFile("r", prefix="vllm-", suffix=".log") as log, open(log.name, "a") as output:
