@@ -52,6 +52,7 @@ def test_same_losses(run, case):
     }
     print(f"The loss falls from {theirs['loss'][0]:.4f} to {theirs['loss'][-1]:.4f}; the runs part by {apart}.")
     for name, steps in {"hmoe": ours, "torchtitan": theirs}.items():
+        print(f"The losses with {name}'s dispatcher:", *(f"{loss:.4f}" for loss in steps["loss"]))
         print(f"A step takes {statistics.median(steps['seconds']):.3f} s with {name}'s dispatcher.")
     assert ours["dispatches"][1:] == [dispatches] * (STEPS - 1) and not any(theirs["dispatches"])
     assert theirs["loss"][-1] < 0.9 * theirs["loss"][0]
