@@ -39,7 +39,7 @@ def use_the_cpu():
     token_dispatcher.maybe_move_tensor_to_cpu = lambda tensor, as_numpy=False, **_: (
         tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
     )
-    # Megatron compiles small functions, one of which calls the manager. Tracing them is enough, and takes far less.
+    # Megatron compiles small functions, one of which calls the manager. Tracing them is enough.
     torch.compiler.set_stance(force_backend="aot_eager")
 
 
@@ -71,7 +71,9 @@ def make_layer(ranks=(4, 1), **settings):
         "use_cpu_initialization": True,
     }
     config = TransformerConfig(**usual | sizes | settings)
-    layer = build_module(get_moe_module_spec(use_te=False, num_experts=EXPERTS), config=config, layer_number=1)
+    layer = build_module(
+        get_moe_module_spec(use_te=False, num_experts=EXPERTS), config=config, layer_number=1
+    )
     torch.manual_seed(dist.get_rank())
     for parameter in layer.parameters():
         torch.nn.init.normal_(parameter, std=0.2)
@@ -101,7 +103,11 @@ CASES = {
     "shared_experts": {"moe_shared_expert_intermediate_size": 64},
     "capacity_and_shared": {"moe_expert_capacity_factor": 0.6, "moe_shared_expert_intermediate_size": 64},
     "sigmoid": {"moe_router_score_function": "sigmoid", "moe_router_topk_scaling_factor": 2.5},
-    "weights_on_input": {"moe_router_topk": 1, "moe_router_pre_softmax": True, "moe_apply_probs_on_input": True},
+    "weights_on_input": {
+        "moe_router_topk": 1,
+        "moe_router_pre_softmax": True,
+        "moe_apply_probs_on_input": True,
+    },
     "two_copies_of_the_experts": {"ranks": (2, 1)},
     "tensor_parallel_experts": {"ranks": (2, 2), "moe_expert_capacity_factor": 0.6},
 }

@@ -19,7 +19,9 @@ STEPS = 20
 def run(torchrun, tmp_path):
     def start(ranks, flags):
         script = str(Path(__file__).with_name("titan_on_cpus.py"))
-        return torchrun(ranks, "--", script, "--module=titan_on_cpus", f"--dump_folder={tmp_path}", *flags.split())
+        return torchrun(
+            ranks, "--", script, "--module=titan_on_cpus", f"--dump_folder={tmp_path}", *flags.split()
+        )
 
     return start
 
@@ -50,7 +52,9 @@ def test_same_losses(run, case):
         name: max(abs(a / b - 1) for a, b in zip(ours[name], theirs[name], strict=True))
         for name in ("loss", "gradient")
     }
-    print(f"The loss falls from {theirs['loss'][0]:.4f} to {theirs['loss'][-1]:.4f}; the runs part by {apart}.")
+    print(
+        f"The loss falls from {theirs['loss'][0]:.4f} to {theirs['loss'][-1]:.4f}; the runs part by {apart}."
+    )
     for name, steps in {"hmoe": ours, "torchtitan": theirs}.items():
         print(f"The losses with {name}'s dispatcher:", *(f"{loss:.4f}" for loss in steps["loss"]))
         print(f"A step takes {statistics.median(steps['seconds']):.3f} s with {name}'s dispatcher.")

@@ -79,7 +79,7 @@ def check_answer(name, got, wanted):
         assert got[0] == wanted[0]
         torch.testing.assert_close(got[1], wanted[1], rtol=0, atol=1e-3)
     else:
-        # In bfloat16, rounding changes some tokens' experts, and soon the text, as with any other parallelism.
+        # In bfloat16, rounding changes some tokens' experts, and soon the text, as with any parallelism.
         difference = (got[1] - wanted[1])[: 1 - NEW_TOKENS].abs().mean().item()
         print(f"The log-probabilities differ by {difference:.3f} on average.")
         assert got[0][0] == wanted[0][0] and difference < 0.15
@@ -105,7 +105,9 @@ def test_serving(one_rank, tmp_path, name, engines, ranks_each):
         reports = [torch.load(file) for file in tmp_path.glob("*.errors")]
         assert [report["mover"] for report in reports] == ["ByChoice"] * engines * ranks_each
         worst = torch.tensor([report["errors"] for report in reports]).max().item()
-        print(f"The worst layer of {name} on {engines} x {ranks_each} ranks is off by {worst:.1e} of its norm.")
+        print(
+            f"The worst layer of {name} on {engines} x {ranks_each} ranks is off by {worst:.1e} of its norm."
+        )
         assert worst < (1e-5 if name in SMALL_MODELS else 1e-2)
 
         for engine in range(engines):  # while any other is idle

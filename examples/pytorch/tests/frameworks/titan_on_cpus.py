@@ -21,7 +21,8 @@ utils.device_module = SimpleNamespace(
     get_device_properties=lambda _: SimpleNamespace(total_memory=1),
     memory_stats=lambda _: {},
     **dict.fromkeys(
-        ["set_device", "current_device", "reset_peak_memory_stats", "empty_cache", "synchronize"], lambda *_: 0
+        ["set_device", "current_device", "reset_peak_memory_stats", "empty_cache", "synchronize"],
+        lambda *_: 0,
     ),
 )
 
@@ -44,7 +45,11 @@ class Counting(BaseDataLoader):
         pass
 
     def __init__(self, config, *, dp_rank, seq_len, local_batch_size, **_):
-        self.random, self.rows, self.length = torch.Generator().manual_seed(dp_rank), local_batch_size, seq_len
+        self.random, self.rows, self.length = (
+            torch.Generator().manual_seed(dp_rank),
+            local_batch_size,
+            seq_len,
+        )
 
     def __iter__(self):
         places = torch.arange(self.length + 1).repeat(self.rows, 1)
@@ -84,7 +89,9 @@ def tiny():
     sizes = {"n_layers": 2, "n_heads": 2, "n_kv_heads": 2, "moe_hidden_dim": 64, "num_experts": 8, "top_k": 2}
     rope = usual.layers[0].attention.rope
     backends = {"attn_backend": "flex", "moe_comm_backend": "standard"}
-    return small(qwen3._build_qwen3_moe_layers(dim=usual.dim, head_dim=rope.dim, rope=rope, **sizes, **backends))
+    return small(
+        qwen3._build_qwen3_moe_layers(dim=usual.dim, head_dim=rope.dim, rope=rope, **sizes, **backends)
+    )
 
 
 def main():
@@ -98,7 +105,12 @@ def main():
 
     def log(step, loss, _, gradient, **__):
         last.append(time.perf_counter())
-        line = {"loss": loss, "gradient": gradient, "seconds": last[-1] - last[-2], "dispatches": len(dispatches)}
+        line = {
+            "loss": loss,
+            "gradient": gradient,
+            "seconds": last[-1] - last[-2],
+            "dispatches": len(dispatches),
+        }
         dispatches.clear()
         if dist.get_rank() == 0:
             print("STEP", json.dumps(line), flush=True)

@@ -57,7 +57,10 @@ def serve(model, flags="", hmoe=False):
         "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": str(SECONDS),  # the first log-probabilities compile a function
         "VLLM_SERVER_DEV_MODE": "1",  # for /collective_rpc
     }
-    with tempfile.NamedTemporaryFile("r", prefix="vllm-", suffix=".log") as log, open(log.name, "a") as output:
+    with (
+        tempfile.NamedTemporaryFile("r", prefix="vllm-", suffix=".log") as log,
+        open(log.name, "a") as output,
+    ):
         job = subprocess.Popen(command, env=environment, stdout=output, stderr=output, preexec_fn=os.setpgrp)
         try:
             server, deadline = Server(port), time.monotonic() + SECONDS

@@ -82,7 +82,11 @@ def register(exchange: Exchange = Exchange(timeout=TRAINING_TIMEOUT)) -> None:  
 
     @functools.wraps(construct)
     def construct_with_hmoe(
-        self: Any, num_local_experts: int, local_expert_indices: list[int], config: Any, pg_collection: Any = None
+        self: Any,
+        num_local_experts: int,
+        local_expert_indices: list[int],
+        config: Any,
+        pg_collection: Any = None,
     ) -> None:
         if config.moe_flex_dispatcher_backend != BACKEND:
             return construct(self, num_local_experts, local_expert_indices, config, pg_collection)

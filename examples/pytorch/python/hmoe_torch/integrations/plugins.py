@@ -34,7 +34,9 @@ def _dispatcher(group: dist.ProcessGroup, placement: Placement, **options: Any) 
     return dispatcher
 
 
-def layer_channel(group: dist.ProcessGroup, placement: Placement, exchange: Exchange, **options: Any) -> Channel:
+def layer_channel(
+    group: dist.ProcessGroup, placement: Placement, exchange: Exchange, **options: Any
+) -> Channel:
     """For one more layer. Layers with equal arguments share a `Dispatcher`, and so its memory. Collective."""
     hashable = dataclasses.replace(exchange, nodes=tuple(exchange.nodes))
     engine = _dispatcher(group, placement, exchange=hashable, **options).engine

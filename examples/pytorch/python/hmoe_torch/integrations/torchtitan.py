@@ -39,7 +39,10 @@ class HmoeTokenDispatcher(BaseEPTokenDispatcher):
     def init_buffer(self) -> None:
         if self.ep_mesh is None:
             return
-        refuse("torchtitan", {"experts that the ranks cannot share evenly": self.num_experts % self.ep_mesh.size()})
+        refuse(
+            "torchtitan",
+            {"experts that the ranks cannot share evenly": self.num_experts % self.ep_mesh.size()},
+        )
         # torchtitan does not say how wide the tokens are, or of what dtype. The first call does.
         self.channel = layer_channel(
             self.ep_mesh.get_group(),
@@ -68,5 +71,7 @@ class HmoeTokenDispatcher(BaseEPTokenDispatcher):
 def use_hmoe(config: Any, **exchange: Any) -> HmoeTokenDispatcher.Config:
     """The keywords are the fields of `Exchange`."""
     kind = type(config)
-    refuse("torchtitan", {f"a model built for {kind.__qualname__}": kind is not AllToAllTokenDispatcher.Config})
+    refuse(
+        "torchtitan", {f"a model built for {kind.__qualname__}": kind is not AllToAllTokenDispatcher.Config}
+    )
     return derive(config, HmoeTokenDispatcher.Config, exchange=exchange)

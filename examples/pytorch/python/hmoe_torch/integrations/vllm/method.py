@@ -85,7 +85,8 @@ def check_layer(runner: Any) -> None:
         "a layer that is split over only some of the ranks": moe.ep_size != get_ep_group().world_size,
         "fewer experts than ranks": moe.num_experts < moe.ep_size,
         "shared experts among the routed ones": len(experts.expert_map) != moe.num_experts,
-        f"--all2all-backend {parallel.all2all_backend}": parallel.all2all_backend != "allgather_reducescatter",
+        f"--all2all-backend {parallel.all2all_backend}": parallel.all2all_backend
+        != "allgather_reducescatter",
         f"--moe-backend {moe.moe_backend}": on_gpu and moe.moe_backend not in ("auto", "triton"),
         "--enable-eplb": parallel.enable_eplb,
         "--enable-elastic-ep": parallel.enable_elastic_ep,
@@ -98,7 +99,7 @@ def check_layer(runner: Any) -> None:
 
 
 def _check_every_layer() -> None:
-    """vLLM's registry replaces a class only by its exact name, so it would miss subclasses and other methods."""
+    """vLLM's registry replaces a class by its exact name, so it misses subclasses and other methods."""
     construct = MoERunner.__init__
 
     @functools.wraps(construct)
