@@ -20,7 +20,8 @@ jobs:
     # that need the simulator or the reference cases skip too. The job's summary lists what was not run.
     container:
       image: nvidia/cuda:13.0.0-devel-ubuntu24.04
-      options: --shm-size=4g
+      # The virtual cluster and the frameworks' tests make network namespaces.
+      options: --shm-size=4g --cap-add=SYS_ADMIN --cap-add=NET_ADMIN --security-opt apparmor=unconfined
     timeout-minutes: 60
     steps:
       - run: apt-get update && apt-get install -y --no-install-recommends ca-certificates git

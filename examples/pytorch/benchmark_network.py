@@ -13,6 +13,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -67,7 +68,7 @@ def seconds(step: Step) -> float:
 def compare(model: Model, count: int, flags: argparse.Namespace) -> list[str]:
     """A row's cells: median microseconds, and after each of hmoe's its ratio to Gloo's own."""
     tokens = torch.randn(count, model.hidden, dtype=torch.bfloat16)
-    sizes = {"experts": model.experts, "top_k": model.top_k, "hidden": model.hidden}
+    sizes: dict[str, Any] = {"experts": model.experts, "top_k": model.top_k, "hidden": model.hidden}
     over_gloo, over_ucx = (
         hmoe.Dispatcher(**sizes, dtype=tokens.dtype, exchange=hmoe.Exchange(nodes=flags.nodes, ucx=ucx))
         for ucx in (False, True)

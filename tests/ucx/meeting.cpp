@@ -15,7 +15,7 @@ struct party {
     return peers.cards()[other.peers.rank()].head.word == other.worker.word();
   }
 
-  detail::ucx_worker worker{false, true};
+  detail::ucx_worker worker{false, "lo"};
   detail::ucx_directory peers;
   detail::ucx_meeting meeting;
   std::vector<int> members;

@@ -1,5 +1,6 @@
 """The benchmark runs, and so its variants agree: it checks that before it times them."""
 
+import importlib.util
 import re
 from pathlib import Path
 
@@ -21,4 +22,5 @@ def test_the_network_benchmark_times_every_variant(torchrun):
     script = SCRIPT.with_name("benchmark_network.py")
     job = torchrun(2, str(script), "--models", "mixtral", "--nodes", "0", "1", "--rounds", "1")
     assert job.returncode == 0, job.stdout
-    assert re.search(r"\| mixtral \| 1 \|( [\d.]+ \|){3}", job.stdout), job.stdout
+    cells = 5 if importlib.util.find_spec("hmoe_torch._ucx") else 3
+    assert re.search(rf"\| mixtral \| 1 \|( [\d.]+ \|){{{cells}}}", job.stdout), job.stdout

@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+from datetime import timedelta
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.testing import assert_close
 
 import hmoe_torch as hmoe
 from hmoe_torch.ops import ucx
+from hmoe_torch.ops.groups import with_gloo
 from hmoe_torch.ops.peers import Peers
 
 TWO_NODES = (0, 0, 1, 1)
@@ -86,6 +88,28 @@ def test_ranks_on_one_node_do_not_load_ucx(monkeypatch, gloo_batches):
 
 
 @four_ranks
+def test_a_group_for_gpus_does_not_load_ucx(monkeypatch, gloo_batches):
+    monkeypatch.delitem(sys.modules, ucx.MODULE, raising=False)
+    dispatcher = dispatcher_on(group=dist.new_group(backend="cuda:gloo"))
+    assert dispatcher.why_no_ucx == "the process group is only for GPUs." and ucx.MODULE not in sys.modules
+    check_the_fall_back(dispatcher, gloo_batches)
+
+
+@four_ranks
+def test_the_job_can_make_groups_after_some_ranks_needed_a_gloo_group():
+    """As when only one stage of a pipeline has experts."""
+    stage = dist.new_group([0, 1], backend="cuda:gloo")
+    if dist.get_rank() < 2:
+        check_a_step(dispatcher_on(nodes=(), group=stage))
+    total = torch.ones(1)
+    dist.all_reduce(total, group=dist.new_group(timeout=timedelta(seconds=20)))
+    assert total == 4
+    if dist.get_rank() < 2:  # PyTorch 2.13 names a group by how many the rank has
+        dist.destroy_process_group(with_gloo(stage))
+        dist.destroy_process_group(stage)
+
+
+@four_ranks
 def test_ranks_that_disagree_on_their_nodes_all_raise():
     dispatcher_on(nodes=())  # after which those that give no nodes know that they share a host
     with pytest.raises(ValueError, match="ranks disagree"):
@@ -128,6 +152,15 @@ def test_all_use_the_process_group_if_ucx_cannot_connect(transports, cause, monk
     assert "UCX could not connect" in dispatcher.why_no_ucx and cause in dispatcher.why_no_ucx
     check_the_fall_back(dispatcher, gloo_batches)
     assert dispatcher_on(group=group).why_no_ucx == dispatcher.why_no_ucx  # it does not try again
+
+
+@four_ranks
+@needs_ucx
+def test_ucx_is_held_to_the_default_devices(monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    monkeypatch.delenv("UCX_NET_DEVICES")
+    monkeypatch.setattr(ucx, "default_devices", lambda _: "no-such-device")
+    assert "UCX failed to start" in dispatcher_on(group=dist.new_group()).why_no_ucx
 
 
 @four_ranks

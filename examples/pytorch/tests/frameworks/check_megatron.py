@@ -141,11 +141,12 @@ def test_ranks_without_rows_and_choices_without_weight():
 
 
 @pytest.mark.four_ranks
-def test_recomputation():
+def test_recomputation(calls_made):
     again = {"recompute_granularity": "selective", "recompute_modules": ["moe"]}
     no_gpu = dict.fromkeys(["_get_cuda_rng_state", "_set_cuda_rng_state"], mock.DEFAULT)
     with mock.patch.multiple("megatron.core.tensor_parallel.random", **no_gpu):
         check_same_steps(make_layer(), make_layer(**again, **HMOE))
+    assert calls_made == ["direct"] * 4
 
 
 @pytest.mark.four_ranks

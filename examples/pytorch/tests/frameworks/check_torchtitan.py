@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from torch.torch_version import TorchVersion
 
 MODULE = "hmoe_torch.integrations.torchtitan"
 HMOE = f"--override.imports {MODULE}.use_hmoe"
@@ -59,8 +60,10 @@ def test_same_losses(run, case):
         print(f"The losses with {name}'s dispatcher:", *(f"{loss:.4f}" for loss in steps["loss"]))
         print(f"A step takes {statistics.median(steps['seconds']):.3f} s with {name}'s dispatcher.")
     assert ours["dispatches"][1:] == [dispatches] * (STEPS - 1) and not any(theirs["dispatches"])
+    assert all(ours["checkpoints"])
     assert theirs["loss"][-1] < 0.9 * theirs["loss"][0]
-    assert apart["loss"] < 1e-3 and apart["gradient"] < 1e-2
+    tolerance = 1e-5 if FLOAT32 in flags else 1e-3
+    assert apart["loss"] < tolerance and apart["gradient"] < 10 * tolerance
 
 
 def test_type_checking_is_refused(run):
@@ -93,8 +96,15 @@ def test_options_reach_the_exchange_and_cuda_graphs_are_refused():
         config._validate_cuda_graphs()
 
 
-def test_another_version(monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "other", "cause"),
+    [
+        ("importlib.metadata.version", lambda _: "0.4.0", r"needs torchtitan 0\.3, but 0\.4\.0"),
+        ("torch.__version__", TorchVersion("2.15.1"), r"needs PyTorch 2\.16 or newer, but 2\.15\.1"),
+    ],
+)
+def test_another_version(monkeypatch, name, other, cause):
     monkeypatch.delitem(sys.modules, MODULE, raising=False)
-    monkeypatch.setattr("importlib.metadata.version", lambda _: "0.4.0")
-    with pytest.raises(RuntimeError, match=r"needs torchtitan 0\.3, but 0\.4\.0"):
+    monkeypatch.setattr(name, other)
+    with pytest.raises(RuntimeError, match=cause):
         importlib.import_module(MODULE)

@@ -93,6 +93,17 @@ def test_refused_settings(configured, parallel, layer, cause):
 
 
 @pytest.mark.four_ranks
+def test_sleep_mode_is_refused(configured):
+    with configured() as config:
+        from hmoe_torch.integrations.vllm.method import check_layer
+
+        layer = make_layer()
+        vars(config)["model_config"] = SimpleNamespace(enable_sleep_mode=True)
+        with pytest.raises(ValueError, match="--enable-sleep-mode"):
+            check_layer(layer)
+
+
+@pytest.mark.four_ranks
 def test_refused_models(configured):
     from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
     from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4Config

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
 from torch.distributed.fsdp import FSDPModule
 from torchtitan.tools import utils
 
@@ -110,6 +111,9 @@ def main():
             "gradient": gradient,
             "seconds": last[-1] - last[-2],
             "dispatches": len(dispatches),
+            "checkpoints": sum(
+                isinstance(each, CheckpointWrapper) for each in trainer.model_parts[0].modules()
+            ),
         }
         dispatches.clear()
         if dist.get_rank() == 0:

@@ -3,9 +3,15 @@
 # ruff: noqa: E402 (another version of torchtitan may lack the names that are imported)
 from importlib.metadata import version
 
+import torch
+
 from .plugins import TRAINING_TIMEOUT, layer_channel, refuse, require_version
 
 require_version("torchtitan", version("torchtitan"), "0.3")
+if torch.__version__ < "2.16.0.dev0":  # before that, checkpoints cannot keep an exchange's result
+    raise RuntimeError(
+        f"hmoe: the plug-in needs PyTorch 2.16 or newer, but {torch.__version__} is installed."
+    )
 
 from dataclasses import dataclass, field
 from typing import Any

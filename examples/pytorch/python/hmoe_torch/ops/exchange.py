@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import ucx
-from .groups import resolve
+from .groups import has_gloo, resolve
 from .handles import handle_for, target_of
 from .library import operator
 from .peers import Alone, Peers
@@ -113,6 +113,9 @@ def fastest_peers(group: dist.ProcessGroup | None, device: torch.device, exchang
         return Alone()
     peers = Peers(group, device, exchange.timeout)
     if device.type != "cpu" or peers.size == 1 or (group in _on_one_host and not exchange.nodes):
+        return peers
+    if not has_gloo(group):  # a dispatcher starts on the host, and would open ports that no token uses
+        peers.why_no_ucx = "the process group is only for GPUs."
         return peers
     # Unlike the group's own collective calls, these have the deadline, and leave it usable after one.
     over_gloo = Links(peers, Place(device), replace(exchange, windows=False))

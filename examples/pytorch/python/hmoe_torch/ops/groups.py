@@ -1,6 +1,7 @@
 """Process groups that hmoe needs beside the one that it is given."""
 
 import weakref
+from collections import Counter
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import TypeVar
@@ -8,12 +9,15 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from .private import global_name, member
+
 T = TypeVar("T")
 Ranks = tuple[int, ...]  # of the default group
 
 # By default group, because the others end with it.
 _made: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[Ranks, str | None], dist.ProcessGroup]]
 _made = weakref.WeakKeyDictionary()
+_times_made: weakref.WeakKeyDictionary[dist.ProcessGroup, Counter[Ranks]] = weakref.WeakKeyDictionary()
 
 
 def resolve(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
@@ -36,8 +40,21 @@ def group_of(ranks: Sequence[int], backend: str | None = None) -> dist.ProcessGr
     if key not in groups or not _is_alive(groups[key]):
         if list(ranks) != sorted(ranks):
             raise ValueError(f"hmoe: the group's ranks are {list(ranks)}; they must be in rising order.")
-        groups[key] = dist.new_group(list(ranks), backend=backend, use_local_synchronization=True)
+        groups[key] = _new_group_among(tuple(ranks), backend)
     return groups[key]
+
+
+def _new_group_among(ranks: Ranks, backend: str | None) -> dist.ProcessGroup:
+    """PyTorch names each group by a count, which must stay equal to that of the ranks that take no part."""
+    world = global_name("torch.distributed.distributed_c10d", "_world", "a group of hmoe's own")
+    count = member(world, "group_count", "a group of hmoe's own")
+    times = _times_made.setdefault(dist.group.WORLD, Counter())
+    times[ranks] += 1
+    world.group_count = -times[ranks]  # so that the name is new, and none that PyTorch will give
+    try:
+        return dist.new_group(list(ranks), backend=backend, use_local_synchronization=True)
+    finally:
+        world.group_count = count
 
 
 def _is_alive(group: dist.ProcessGroup) -> bool:
@@ -48,11 +65,13 @@ def _is_alive(group: dist.ProcessGroup) -> bool:
     return True
 
 
+def has_gloo(group: dist.ProcessGroup) -> bool:
+    return "cpu:gloo" in dist.get_backend_config(group).split(",")
+
+
 def with_gloo(group: dist.ProcessGroup) -> dist.ProcessGroup:
     """Ranks agree in host memory, which a group made with NCCL alone cannot carry."""
-    if "cpu:gloo" in dist.get_backend_config(group).split(","):
-        return group
-    return group_of(ranks_of(group), "gloo")
+    return group if has_gloo(group) else group_of(ranks_of(group), "gloo")
 
 
 def gather_objects(group: dist.ProcessGroup | None, mine: T) -> list[T]:

@@ -92,6 +92,10 @@ def check_layer(runner: Any) -> None:
         "--enable-elastic-ep": parallel.enable_elastic_ep,
         "--enable-dbo or --ubatch-size": parallel.use_ubatching,
         "--enable-lora": moe.is_lora_enabled,
+        # It would discard hmoe's tables and buffers along with the weights, and restore only the weights.
+        "--enable-sleep-mode": _uses_hmoe(moe)
+        and config.model_config
+        and config.model_config.enable_sleep_mode,
         "--prefill-context-parallel-size": moe.pcp_size > 1,
         "CUDA graphs (pass -cc.cudagraph_mode=NONE)": on_gpu and graphs != CUDAGraphMode.NONE,
     }
