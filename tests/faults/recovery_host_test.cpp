@@ -1,4 +1,5 @@
 // The library's recovery loop, with ranks that stall, die, and come back.
+#include <deque>
 #include <map>
 
 #include "faults/scene.hpp"
@@ -313,13 +314,16 @@ TEST(Recovery, AFailureThatKeepsComingPassesOn) {
 
 TEST(Recovery, AnIdleServerOutlivesAnyNumberOfStalls) {
   static constexpr int stalls = 4;
-  on_ranks(2, [](const executor& /*exec*/, thread_transport& job) {
+  std::deque<starting_line> idle;  // a stall finds both ranks idle, and times both out
+  for (int attempt = 0; attempt <= stalls; ++attempt) idle.emplace_back(2);
+  on_ranks(2, [&](const executor& /*exec*/, thread_transport& job) {
     int attempts = 0;
     run_with_recovery(job, {}, [&](thread_transport& /*world*/, job_state& state) {
       for (int beat = 0; beat < 2; ++beat) state.begin_step(0);
+      idle.at(attempts).wait();
       if (attempts++ < stalls) throw error(errc::timeout, "a stall.");
     });
-    EXPECT_GE(attempts, stalls);
+    EXPECT_EQ(attempts, stalls + 1);
   });
 }
 
