@@ -36,7 +36,8 @@ def steps_of(job):
 
 # The ranks, the flags, and the dispatches of a step. Selective checkpointing is torchtitan's default.
 CASES = {
-    "small": (2, f"--config small {SPLIT}", 8),
+    "small": (2, f"--config small {SPLIT} {FLOAT32}", 8),
+    "bfloat16": (2, f"--config small {SPLIT}", 8),
     "compiled": (2, f"--config tiny {SPLIT} {FLOAT32} --compile.enable", 2),
     "sharded_experts": (4, f"--config tiny {SPLIT} {FLOAT32}", 2),
     "tensor_parallel": (2, f"--config tiny {SPLIT} {FLOAT32} --parallelism.tensor_parallel_degree 2", 2),
@@ -49,21 +50,21 @@ def test_same_losses(run, case):
     ranks, flags, dispatches = CASES[case]
     ours = steps_of(run(ranks, f"{flags} {HMOE}"))
     theirs = steps_of(run(ranks, f"{flags} --parallelism.spmd_backend partial_dtensor"))
-    apart = {
-        name: max(abs(a / b - 1) for a, b in zip(ours[name], theirs[name], strict=True))
+    losses, gradients = (
+        [abs(a / b - 1) for a, b in zip(ours[name], theirs[name], strict=True)]
         for name in ("loss", "gradient")
-    }
-    print(
-        f"The loss falls from {theirs['loss'][0]:.4f} to {theirs['loss'][-1]:.4f}; the runs part by {apart}."
     )
+    print(f"The losses part by at most {max(losses):.1e}, and the gradients' norms by {max(gradients):.1e}.")
     for name, steps in {"hmoe": ours, "torchtitan": theirs}.items():
         print(f"The losses with {name}'s dispatcher:", *(f"{loss:.4f}" for loss in steps["loss"]))
         print(f"A step takes {statistics.median(steps['seconds']):.3f} s with {name}'s dispatcher.")
     assert ours["dispatches"][1:] == [dispatches] * (STEPS - 1) and not any(theirs["dispatches"])
     assert all(ours["checkpoints"])
     assert theirs["loss"][-1] < 0.9 * theirs["loss"][0]
-    tolerance = 1e-5 if FLOAT32 in flags else 1e-3
-    assert apart["loss"] < tolerance and apart["gradient"] < 10 * tolerance
+    if FLOAT32 in flags and case != "compiled":  # whose experts stay in bfloat16
+        assert max(losses) < 1e-5 and max(gradients) < 1e-4
+    else:  # torchtitan rounds each weighted row, and hmoe only the sums; training then magnifies the difference
+        assert losses[0] < 1e-4 and gradients[0] < 1e-2 and max(losses) < 5e-2
 
 
 def test_type_checking_is_refused(run):

@@ -84,7 +84,7 @@ def make_layer(**changes):
         ({"enable_elastic_ep": True}, {}, "--enable-elastic-ep"),
         ({"enable_dbo": True}, {}, "--enable-dbo"),
         ({}, {"num_experts": 3}, "fewer experts than ranks"),
-        ({}, {"tp_size": 2}, "only some of the ranks"),
+        ({}, {"tp_size": 8, "num_experts": 8}, "ranks of its own choosing"),
     ],
 )
 def test_refused_settings(configured, parallel, layer, cause):
@@ -106,12 +106,19 @@ def test_sleep_mode_is_refused(configured):
 @pytest.mark.four_ranks
 def test_refused_models(configured):
     from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
-    from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4Config
+    from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+    from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+
+    class OwnFormat(Fp8Config):
+        """vLLM has kernels for the real formats on only some CPUs."""
+
+        def get_quant_method(self, layer, _):
+            return type("OwnMethod", (UnquantizedFusedMoEMethod,), {})(layer.moe_config)
 
     with configured(), pytest.raises(ValueError, match="through OwnRunner"):
         make_layer(runner_cls=type("OwnRunner", (MoERunner,), {}))
-    with configured(), pytest.raises(ValueError, match="quantised experts"):
-        make_layer(quant_config=Mxfp4Config(), params_dtype=torch.bfloat16)
+    with configured(), pytest.raises(ValueError, match="quantised experts, as with OwnMethod"):
+        make_layer(quant_config=OwnFormat(), params_dtype=torch.bfloat16)
 
 
 @pytest.mark.four_ranks

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import distribute_tensor
 from torchtitan.tools import utils
 
 utils.device_type = "cpu"
@@ -95,9 +96,25 @@ def tiny():
     )
 
 
+@torch.no_grad()
+def draw_whole_weights(model):
+    """On CPUs all ranks draw the same numbers, so their experts would be equal, and the router's scores tied."""
+    random = torch.Generator().manual_seed(0)
+    for weights in model.parameters():
+        if weights.dim() > 1:
+            whole = 0.02 * torch.randn(weights.shape, generator=random)
+            weights.copy_(
+                distribute_tensor(whole, weights.device_mesh, weights.placements, src_data_rank=None)
+            )
+
+
 def main():
-    trainer = ConfigManager().parse_args().build()
+    config = ConfigManager().parse_args()
+    if config.training.mixed_precision_param == "float32" and not config.compile.enable:
+        torch.Tensor.bfloat16 = lambda tensor: tensor  # or else the experts would still round to it
+    trainer = config.build()
     for part in trainer.model_parts:
+        draw_whole_weights(part)
         for module in part.modules():
             if isinstance(module, FSDPModule):
                 module.set_force_sum_reduction_for_comms(True)  # Gloo has no scaled sum

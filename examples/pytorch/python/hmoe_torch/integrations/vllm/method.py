@@ -82,7 +82,7 @@ def check_layer(runner: Any) -> None:
         ),
         f"quantised experts, as with {method.__name__}": method is not HmoeMethod,
         f"a model that runs its layers through {type(runner).__name__}": type(runner) is not MoERunner,
-        "a layer that is split over only some of the ranks": moe.ep_size != get_ep_group().world_size,
+        "a layer that is split over ranks of its own choosing": moe.ep_size != get_ep_group().world_size,
         "fewer experts than ranks": moe.num_experts < moe.ep_size,
         "shared experts among the routed ones": len(experts.expert_map) != moe.num_experts,
         f"--all2all-backend {parallel.all2all_backend}": parallel.all2all_backend
