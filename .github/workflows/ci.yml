@@ -40,7 +40,7 @@ jobs:
     steps:
       - run: apt-get update && apt-get install -y --no-install-recommends ca-certificates git
       - uses: actions/checkout@v4
-      - run: .ci/run gpu
+      - run: nvidia-smi -L && .ci/run gpu
       - if: always()
         uses: actions/upload-artifact@v4
         with: { name: gpu-report, path: build/gpu/report }

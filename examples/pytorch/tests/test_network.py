@@ -11,7 +11,6 @@ from torch.testing import assert_close
 
 import hmoe_torch as hmoe
 from hmoe_torch.ops import ucx
-from hmoe_torch.ops.groups import with_gloo
 from hmoe_torch.ops.peers import Peers
 
 TWO_NODES = (0, 0, 1, 1)
@@ -104,9 +103,10 @@ def test_the_job_can_make_groups_after_some_ranks_needed_a_gloo_group():
     total = torch.ones(1)
     dist.all_reduce(total, group=dist.new_group(timeout=timedelta(seconds=20)))
     assert total == 4
-    if dist.get_rank() < 2:  # PyTorch 2.13 names a group by how many the rank has
-        dist.destroy_process_group(with_gloo(stage))
-        dist.destroy_process_group(stage)
+    # Its members now have unequal numbers of groups.
+    later = dist.new_group([1, 2, 3], backend="cuda:gloo")
+    if dist.get_rank() > 0:
+        check_a_step(dispatcher_on(nodes=(), group=later))
 
 
 @four_ranks

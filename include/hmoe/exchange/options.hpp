@@ -14,7 +14,7 @@ namespace hmoe {
 
 /// The path that data takes between N nodes of G ranks. docs/exchange.md draws them.
 enum class algorithm : std::uint8_t {
-  automatic,  ///< The cheapest for these sizes, nodes and `link_costs`; the same on every rank.
+  automatic,  ///< For an all-to-all, the cheapest by `link_costs`. Tokens take `rail` across nodes.
   flat,       ///< Every pair of ranks exchanges directly.
   leader,     ///< Only each node's first rank uses the network: N(N-1) messages.
   rail,       ///< Ranks of equal local index use the network: N G (N-1) messages.

@@ -36,6 +36,10 @@ struct ucx_options {
 
 /// Moves bytes between processes or threads that need no launcher. Only construction is collective.
 /// If UCX fails, it throws `errc::backend`, with the `ucs_status_t` as the native code.
+///
+/// It sets UCX's `TCP_TX_SEG_SIZE`, `TCP_CONN_NB`, `CM_REUSEADDR` and, without `zero_copy`, `RNDV_THRESH`,
+/// whatever the environment says. A program that includes this header gets SIGHUP back from UCX unless
+/// `UCX_DEBUG_SIGNO` is set, and a crash's signals unless `UCX_HANDLE_ERRORS` or `UCX_ERROR_SIGNALS` is.
 class ucx_transport {
  public:
   /// A blocking all-gather: it puts each rank's `mine`, which are equally long, into `all`, in rank order.

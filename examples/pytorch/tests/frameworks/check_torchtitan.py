@@ -63,7 +63,7 @@ def test_same_losses(run, case):
     assert theirs["loss"][-1] < 0.9 * theirs["loss"][0]
     if FLOAT32 in flags and case != "compiled":  # whose experts stay in bfloat16
         assert max(losses) < 1e-5 and max(gradients) < 1e-4
-    else:  # torchtitan rounds each weighted row, and hmoe only the sums; training then magnifies the difference
+    else:  # torchtitan rounds each weighted row, and hmoe only the sums; training magnifies that
         assert losses[0] < 1e-4 and gradients[0] < 1e-2 and max(losses) < 5e-3
 
 

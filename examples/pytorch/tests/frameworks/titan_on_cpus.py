@@ -98,7 +98,7 @@ def tiny():
 
 @torch.no_grad()
 def draw_whole_weights(model):
-    """On CPUs all ranks draw the same numbers, so their experts would be equal, and the router's scores tied."""
+    """On CPUs all ranks draw the same numbers, so their experts would be equal and their scores tied."""
     random = torch.Generator().manual_seed(0)
     for weights in model.parameters():
         if weights.dim() > 1:

@@ -85,7 +85,7 @@ HMOE_DETAIL_LANES F minus_magnitude(const F& x) {
   return lane_bits<float>(lane_bits<std::uint32_t>(x) | sign);
 }
 
-// Keys are integers that sort as the edge rules rank values. Two lie below minus infinity.
+// Keys are integers that sort as `gates::top_k` ranks values. Two lie below minus infinity.
 inline constexpr std::int32_t excluded_key = INT32_MIN;
 inline constexpr std::int32_t nan_key = INT32_MIN + 1;
 

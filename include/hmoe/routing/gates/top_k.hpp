@@ -27,6 +27,11 @@ namespace gates {
 /// Takes the k experts with the largest `score + bias`, best first; ties go to the lowest id. A weight is its
 /// expert's score, divided by the sum of the k if `renormalize`, times `scale`. In the shapes below,
 /// `experts` is the number of columns of the logits.
+///
+/// Without a bias the logits themselves rank the experts, so scores that round to 0 or 1 make no false ties.
+/// Minus infinity masks an expert. Under softmax, logits of plus infinity share the whole probability, and
+/// under `sqrt_softplus` they count as the largest float. Renormalised weights keep their ratios however low
+/// the finite logits are. Any other weight below about 3e-38 is 0, and weights that sum to 0 stay 0.
 struct top_k {
   score_function score = score_function::softmax;  ///< How logits become scores.
   bool renormalize = false;                        ///< Whether a token's k scores are divided by their sum.

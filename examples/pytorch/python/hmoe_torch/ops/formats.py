@@ -46,6 +46,8 @@ class CodedRows:
 
     A dispatch sends them as they are. Without a `format`, `codes` and `scales` may have any dtype and width.
     With one, they have its dtypes or uint8. `rows[first:end]` gives some of them, such as one expert's.
+    A format's codes are float8_e4m3fn, float4_e2m1fn_x2 or int8, and its scales float32, float8_e8m0fnu or
+    float8_e4m3fn.
     """
 
     codes: Tensor

@@ -1,5 +1,6 @@
 """Process groups that hmoe needs beside the one that it is given."""
 
+import hashlib
 import weakref
 from collections import Counter
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from .private import global_name, member
+from .private import member
 
 T = TypeVar("T")
 Ranks = tuple[int, ...]  # of the default group
@@ -45,16 +46,17 @@ def group_of(ranks: Sequence[int], backend: str | None = None) -> dist.ProcessGr
 
 
 def _new_group_among(ranks: Ranks, backend: str | None) -> dist.ProcessGroup:
-    """PyTorch names each group by a count, which must stay equal to that of the ranks that take no part."""
-    world = global_name("torch.distributed.distributed_c10d", "_world", "a group of hmoe's own")
-    count = member(world, "group_count", "a group of hmoe's own")
+    """PyTorch would name it by a count of groups, which members may disagree on and the others would miss."""
     times = _times_made.setdefault(dist.group.WORLD, Counter())
     times[ranks] += 1
-    world.group_count = -times[ranks]  # so that the name is new, and none that PyTorch will give
+    name = hashlib.sha256(f"hmoe {ranks} {times[ranks]}".encode()).hexdigest()
+    c10d, naming = dist.distributed_c10d, "_process_group_name"
+    usual = member(c10d, naming, "a process group of hmoe's own")
+    setattr(c10d, naming, lambda *_, **__: name)
     try:
         return dist.new_group(list(ranks), backend=backend, use_local_synchronization=True)
     finally:
-        world.group_count = count
+        setattr(c10d, naming, usual)
 
 
 def _is_alive(group: dist.ProcessGroup) -> bool:

@@ -1,14 +1,13 @@
 // The codes and scales that formats are made of, and the arithmetic that they share.
 //
-// A format is a struct with these members. all.hpp lists the formats.
+// A format is a struct with these members. A new one also needs a place in all.hpp and in `row_format`.
 //   name, code              what the tools call it, and one of the codes below
 //   block, scale            how many values share a scale, and its type; `no_scale` if only the row has one
 //   scale_row(A)            optional: a `row_scaling` from the row's largest magnitude
 //   scale_block(a, row)     a `block_scaling` from the block's
 //   decode_scale(stored, r) what a code is multiplied by, given the stored scales of its block and row
-//   nan_scale               optional: what a block with a NaN or an infinity stores, with codes of 0. Without
-//   it,
-//                           NaN is left out of `a`, and the codes must keep it.
+//   nan_scale               optional: what a block with a NaN or an infinity stores, with codes of 0.
+//                           Without it, NaN is left out of `a`, and the codes must keep it.
 #pragma once
 
 #include <cmath>
