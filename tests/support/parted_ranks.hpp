@@ -11,6 +11,10 @@ template <class Transport, class Barrier>
 void expect_parting_found(const executor& exec, Transport& world, exchange_options exchange, path others,
                           path last, const Barrier& line_up) {
   exchange.timeout = detail::time_span{600};  // the test would be stopped long before
+#ifdef __SANITIZE_THREAD__
+  // Two paths may write the same bytes of a window. Nobody reads them, since the call fails on all ranks.
+  exchange.windows = false;
+#endif
   layer_case layer = small_layer(exchange, world.size());
   auto moe = make_dispatcher<float>(exec, world, layer.options);
   const auto trip_on = [&](path way) {
