@@ -13,6 +13,7 @@
 #include <vector>
 
 #include <hmoe/detail/dispatch/plan/route.hpp>
+#include <hmoe/detail/values/integer_math.hpp>
 
 namespace hmoe::detail {
 
