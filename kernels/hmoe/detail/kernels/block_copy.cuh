@@ -6,6 +6,7 @@
 
 #include <hmoe/detail/core/block_copy.hpp>
 #include <hmoe/detail/kernels/pieces.cuh>
+#include <hmoe/detail/values/integer_math.hpp>
 
 namespace hmoe::detail::kernels {
 
