@@ -2,7 +2,7 @@
 """Starts a serving example, kills or stops ranks while it runs, and times each recovery.
 
     kill_a_rank.py --mpirun mpirun -- build/default/examples/mpi_serving
-    kill_a_rank.py --layout 2,2 --kill 2 --then-kill 0 3.0 -- build/default/examples/mpi_serving
+    kill_a_rank.py --layout 2,2 --kill 2 --then-kill 3 3.0 -- build/default/examples/mpi_serving
     kill_a_rank.py --ucx --restart --kill 2 0 -- build/default/examples/ucx_serving
     kill_a_rank.py -- python examples/pytorch/serve.py
 
