@@ -61,10 +61,12 @@ def test_same_losses(run, case):
     assert ours["dispatches"][1:] == [dispatches] * (STEPS - 1) and not any(theirs["dispatches"])
     assert all(ours["checkpoints"])
     assert theirs["loss"][-1] < 0.9 * theirs["loss"][0]
-    if FLOAT32 in flags and case != "compiled":  # whose experts stay in bfloat16
+    if case == "compiled":  # its experts stay in bfloat16
+        assert losses[0] < 1e-4 and max(losses) < 1e-3 and max(gradients) < 1e-2
+    elif FLOAT32 in flags:
         assert max(losses) < 1e-5 and max(gradients) < 1e-4
     else:  # torchtitan rounds each weighted row, and hmoe only the sums; training magnifies that
-        assert losses[0] < 1e-4 and gradients[0] < 1e-2 and max(losses) < 5e-3
+        assert losses[0] < 1e-4 and gradients[0] < 1e-2 and max(losses) < 1e-3
 
 
 def test_type_checking_is_refused(run):
