@@ -30,6 +30,14 @@ inline bool cpu_has_avx2() {
 #endif
 }
 
+inline bool cpu_has_avx512() {
+#if defined(__x86_64__) && !defined(__CUDA_ARCH__)
+  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
+#else
+  return false;
+#endif
+}
+
 class host_io;
 struct host_sharing;
 template <class Backend>

@@ -183,7 +183,7 @@ void decode_run(const row_math& math, const decode_job& job, std::int64_t first_
   std::array<float, 1 << code::bits> meanings{};
   for (std::uint32_t i = 0; i < meanings.size(); ++i) meanings[i] = code::decode(i);
   std::array<float, stretch> values{};
-  const term decoded{reinterpret_cast<const std::byte*>(values.data()), 1, false, false};
+  const term decoded = term::of(values.data(), 1);
   for (std::int64_t row = first_row; row < last_row; ++row) {
     const std::byte* const codes = job.source.codes.row(row);
     for (std::int64_t first = 0; first < job.output.width; first += stretch) {
@@ -198,7 +198,7 @@ void decode_run(const row_math& math, const decode_job& job, std::int64_t first_
           for (std::int64_t i = start; i < end; ++i) values[i] = decoded_value<T>(meaning(i), scale);
         }
       }
-      math.sum<float>(&decoded, 1, count, job.output.row<T>(row) + first);
+      math.sum<float>(std::span(&decoded, 1), count, job.output.row<T>(row) + first);
     }
   }
 }

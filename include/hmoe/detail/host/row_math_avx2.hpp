@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <span>
 #include <type_traits>
 
 #include <hmoe/detail/host/avx2.hpp>
@@ -26,6 +27,7 @@ HMOE_DETAIL_AVX2 inline __m256 load(const bfloat16* from) {
 }
 
 inline constexpr int half_bits = 16;
+inline constexpr std::int16_t bfloat16_infinity = 0x7f80;
 
 /// Sixteen values, by the parity of their place. For bfloat16 that takes no shuffle.
 struct alternate {
@@ -68,17 +70,26 @@ HMOE_DETAIL_AVX2 inline void store(float16* to, __m256 values) {
   values = _mm256_blendv_ps(values, one_nan, _mm256_castsi256_ps(is_nan(values)));
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
-/// In the lower half of each word.
-HMOE_DETAIL_AVX2 inline __m256i to_bfloat16(__m256 values) {
-  const __m256i rounded = shift_to_nearest_even<half_bits>(_mm256_castps_si256(values));
-  return _mm256_blendv_epi8(rounded, _mm256_set1_epi32(nan16), is_nan(values));
-}
 HMOE_DETAIL_AVX2 inline void store(bfloat16* to, __m256 values) {
-  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), narrow_to_16(to_bfloat16(values)));
+  const __m256i rounded = shift_to_nearest_even<half_bits>(_mm256_castps_si256(values));
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
+                   narrow_to_16(_mm256_blendv_epi8(rounded, _mm256_set1_epi32(nan16), is_nan(values))));
 }
+/// It rounds all sixteen at once. A NaN must be a quiet one, as arithmetic gives.
 HMOE_DETAIL_AVX2 inline void store_alternate(bfloat16* to, __m256 even, __m256 odd) {
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
-                      _mm256_or_si256(to_bfloat16(even), _mm256_slli_epi32(to_bfloat16(odd), half_bits)));
+  constexpr int odd_halves = 0xaa;
+  constexpr std::int16_t below_tie = 0x7ffe;  // the average adds 1, and the upper half's last bit another
+  const __m256i first = _mm256_castps_si256(even);
+  const __m256i second = _mm256_castps_si256(odd);
+  const __m256i upper = _mm256_blend_epi16(_mm256_srli_epi32(first, half_bits), second, odd_halves);
+  const __m256i lower = _mm256_blend_epi16(first, _mm256_slli_epi32(second, half_bits), odd_halves);
+  const __m256i magnitude = _mm256_and_si256(upper, _mm256_set1_epi16(INT16_MAX));
+  const __m256i carry = _mm256_srli_epi16(
+      _mm256_avg_epu16(lower, _mm256_or_si256(magnitude, _mm256_set1_epi16(below_tie))), half_bits - 1);
+  _mm256_storeu_si256(
+      reinterpret_cast<__m256i*>(to),
+      _mm256_blendv_epi8(_mm256_add_epi16(upper, carry), _mm256_set1_epi16(nan16),
+                         _mm256_cmpgt_epi16(magnitude, _mm256_set1_epi16(bfloat16_infinity))));
 }
 
 /// For float32 and bfloat16. A NaN must have nothing in its lower half, which rounding could carry out of it.
@@ -108,72 +119,57 @@ struct lanes {
     store(to + 2 * floats, c);
     store(to + 3 * floats, d);
   }
-  /// These two keep the columns in another order.
-  HMOE_DETAIL_AVX2 static lanes read_alternate(const bfloat16* from) {
-    const alternate first = load_alternate(from);
-    const alternate second = load_alternate(from + 2 * floats);
-    return {first.even, first.odd, second.even, second.odd};
-  }
-  HMOE_DETAIL_AVX2 void write_alternate(bfloat16* to) const {
-    store_alternate(to, a, b);
-    store_alternate(to + 2 * floats, c, d);
-  }
   HMOE_DETAIL_AVX2 void add_product(const lanes& x, const lanes& y) {
     a = _mm256_fmadd_ps(x.a, y.a, a);
     b = _mm256_fmadd_ps(x.b, y.b, b);
     c = _mm256_fmadd_ps(x.c, y.c, c);
     d = _mm256_fmadd_ps(x.d, y.d, d);
   }
-  /// Adds the values once they have been rounded to `T`.
-  template <class T>
-  HMOE_DETAIL_AVX2 void add_as(const lanes& x) {
-    a = _mm256_add_ps(a, rounded_to<T>(x.a));
-    b = _mm256_add_ps(b, rounded_to<T>(x.b));
-    c = _mm256_add_ps(c, rounded_to<T>(x.c));
-    d = _mm256_add_ps(d, rounded_to<T>(x.d));
-  }
 };
 static_assert(sizeof(lanes) == sizeof(lane_sums));
 
-/// Hardware prefetchers lose track of many streams, and stop at each page's end.
-inline constexpr std::int64_t prefetch_bytes = 512;
+/// As a `portable_block`. With `Alternates`, which is for bfloat16, it keeps the columns by the parity of
+/// their place.
+template <bool Alternates>
+struct block {
+  static constexpr int columns = row_lanes;
 
-template <class T, bool Alternate = false>
-HMOE_DETAIL_AVX2 inline void add_term(lanes& sums, const term& next, std::int64_t first) {
-  const T* const row = reinterpret_cast<const T*>(next.row) + first;
-  __builtin_prefetch(reinterpret_cast<const char*>(row) + prefetch_bytes);
-  if constexpr (Alternate)
-    sums.add_product(lanes::all(next.weight), lanes::read_alternate(row));
-  else
-    sums.add_product(lanes::all(next.weight), lanes::read(row));
-}
+  lanes sums;
 
-template <class T, sum_kind Kind, class Output>
-HMOE_DETAIL_AVX2 void sum_rows(const term* terms, int count, std::int64_t width, Output* output) {
-  constexpr bool alternates = std::is_same_v<T, bfloat16> && std::is_same_v<Output, bfloat16>;
-  std::int64_t first = 0;
-  for (; first + row_lanes <= width; first += row_lanes) {
-    __builtin_prefetch(reinterpret_cast<const char*>(output + first) + 2 * prefetch_bytes, 1);
-    lanes sums = lanes::all(sum_start);
-    [[maybe_unused]] lanes total = sums;
-    for (int i = 0; i < count; ++i) {
-      if (Kind == sum_kind::mixed && terms[i].wide)
-        add_term<float>(sums, terms[i], first);
-      else
-        add_term<T, alternates>(sums, terms[i], first);
-      if constexpr (Kind == sum_kind::by_runs) {
-        if (!terms[i].ends_run) continue;
-        total.add_as<partial_sum<T>>(sums);
-        sums = lanes::all(sum_start);
-      }
+  HMOE_DETAIL_AVX2 void start() { sums = lanes::all(sum_start); }
+  template <class T>
+  HMOE_DETAIL_AVX2 void add(const T* row, float weight) {
+    if constexpr (Alternates) {
+      const alternate first = load_alternate(row);
+      const alternate second = load_alternate(row + 2 * floats);
+      sums.add_product(lanes::all(weight), {first.even, first.odd, second.even, second.odd});
+    } else {
+      sums.add_product(lanes::all(weight), lanes::read(row));
     }
-    if constexpr (Kind == sum_kind::by_runs) sums = total;
-    if constexpr (alternates)
-      sums.write_alternate(output + first);
-    else
-      sums.write(output + first);
   }
-  detail::sum_rows<T, Kind>(terms, count, first, width, output);
+  template <class T>
+  HMOE_DETAIL_AVX2 void close(const block& outer) {
+    sums.a = _mm256_add_ps(outer.sums.a, rounded_to<T>(sums.a));
+    sums.b = _mm256_add_ps(outer.sums.b, rounded_to<T>(sums.b));
+    sums.c = _mm256_add_ps(outer.sums.c, rounded_to<T>(sums.c));
+    sums.d = _mm256_add_ps(outer.sums.d, rounded_to<T>(sums.d));
+  }
+  template <class T>
+  HMOE_DETAIL_AVX2 void write(T* to) const {
+    if constexpr (Alternates) {
+      store_alternate(to, sums.a, sums.b);
+      store_alternate(to + 2 * floats, sums.c, sums.d);
+    } else {
+      sums.write(to);
+    }
+  }
+};
+
+template <class T, class Output>
+[[gnu::flatten]] HMOE_DETAIL_AVX2 void sum_rows(std::span<const term> terms, std::int64_t first,
+                                                std::int64_t width, Output* output) {
+  first = sum_blocks<double_block<block<std::is_same_v<T, bfloat16>>>, T>(terms, first, width, output);
+  sum_blocks<portable_block<1>, T>(terms, first, width, output);
 }
 
 template <class T>

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <limits>
 #include <span>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -16,7 +17,7 @@
 #include <hmoe/detail/core/rows.hpp>
 #include <hmoe/detail/host/avx2.hpp>
 #include <hmoe/detail/host/block_copy.hpp>
-#include <hmoe/detail/host/row_math_avx2.hpp>
+#include <hmoe/detail/host/row_math_avx512.hpp>
 #include <hmoe/detail/host/steps.hpp>
 
 namespace hmoe::detail {
@@ -26,12 +27,17 @@ class row_math {
  public:
   explicit row_math(const host_backend& backend) : avx2_(backend.avx2()) {}
 
-  template <class T, sum_kind Kind = sum_kind::plain, class Output>
-  void sum(const term* terms, int count, std::int64_t width, Output* output) const {
+  template <class T, class Output>
+  void sum(std::span<const term> terms, std::int64_t width, Output* output) const {
+    std::int64_t first = 0;
 #ifdef HMOE_DETAIL_AVX2
-    if (avx2_) return avx2_rows::sum_rows<T, Kind>(terms, count, width, output);
+    if constexpr (std::is_same_v<T, bfloat16>) {
+      if (avx2_ && cpu_has_avx512()) first = avx512_rows::sum_rows(terms, width, output);
+    }
+    if (avx2_) return avx2_rows::sum_rows<T>(terms, first, width, output);
 #endif
-    sum_rows<T, Kind>(terms, count, 0, width, output);
+    first = sum_blocks<portable_block<row_lanes>, T>(terms, first, width, output);
+    sum_blocks<portable_block<1>, T>(terms, first, width, output);
   }
 
   template <class T>
@@ -108,58 +114,56 @@ void scatter_rows(host_backend& backend, const scatter_job& job, const Prepare& 
   run(backend, afterwards...);
 }
 
-/// Lists an item's terms, and gives how many there are, or -1 if one has failed.
-inline int terms_of_item(const gather_job& job, std::int64_t item, const std::byte* inner_sum, term* terms) {
+/// Makes a partial sum of the terms from `first` on.
+inline void nest(term* first, term* end) {
+  if (first == end) return;
+  ++first->opens;
+  ++end[-1].closes;
+}
+
+/// Lists an item's terms from `end` on. Gives their end, or null if one has failed.
+// NOLINTNEXTLINE(misc-no-recursion): as deep as a plan has hops
+inline term* append_terms(const gather_job& job, std::int64_t item, term* end) {
   const std::span<const address> all = addresses_of(job.where, item);
-  int count = 0;
   for (auto at = all.begin(); at != all.end(); ++at) {
-    if (at->target == address::failed) return -1;
+    if (at->target == address::failed) return nullptr;
     if (!at->has_row() ||
         (job.by_target && std::ranges::count(all.begin(), at, at->target, &address::target) > 0))
       continue;
+    term* const first = end;
+    if (job.inner != nullptr && at->target == job.inner_first.target) {
+      end = append_terms(*job.inner, job.inner->first_left_out + at->row - job.inner_first.row, end);
+      if (end == nullptr) return nullptr;
+      nest(first, end);
+      continue;
+    }
     for (auto same = at; same != (job.by_target ? all.end() : at + 1); ++same) {
       if (same->target != at->target) continue;
       // Every NaN weight counts as the plain one, as the vector code's rounding needs.
       const float weight = std::isnan(same->weight) ? std::numeric_limits<float>::quiet_NaN() : same->weight;
-      terms[count++] = {same->target == job.inner_first.target ? inner_sum : job.places.row(*same),
-                        job.weighted ? weight : 1.0F, same->target >= job.first_wide, false};
+      *end++ = term::of(job.places.row(*same), job.weighted ? weight : 1.0F, same->target >= job.first_wide);
     }
-    terms[count - 1].ends_run = true;
+    if (job.by_target) nest(first, end);
   }
-  if (job.addend.data != nullptr) terms[count++] = {job.addend.row<std::byte>(item), 1.0F, false, true};
-  return count;
+  if (job.addend.data != nullptr) *end++ = term::of(job.addend.row<std::byte>(item), 1);
+  return end;
 }
 
-/// `inner_sum` stands for the term of the job's inner target.
 template <class T, class Output>
-void sum_item(const row_math& math, const gather_job& job, std::int64_t item, term* terms,
-              const std::byte* inner_sum, Output* output) {
-  const int count = terms_of_item(job, item, inner_sum, terms);
-  constexpr sum_kind usual = needs_wide_partial_sums(type_of<T>) ? sum_kind::mixed : sum_kind::plain;
-  if (count <= 0)
-    std::fill_n(output, job.width, Output(count < 0 ? failed_value() : 0.0F));
-  else if (job.by_target)
-    math.sum<T, sum_kind::by_runs>(terms, count, job.width, output);
+void sum_item(const row_math& math, const gather_job& job, std::int64_t item, term* terms, Output* output) {
+  const term* const end = append_terms(job, item, terms);
+  if (end == nullptr || end == terms)
+    std::fill_n(output, job.width, Output(end == nullptr ? failed_value() : 0.0F));
   else
-    math.sum<T, usual>(terms, count, job.width, output);
+    math.sum<T>(std::span<const term>(terms, end - terms), job.width, output);
 }
 
-/// `spare` has a row for each inner job: the first of its rows that this thread came to, which so stays in
-/// the cache.
-// NOLINTNEXTLINE(misc-no-recursion): as deep as a plan has hops
-inline void gather_item(const row_math& math, const gather_job& job, std::int64_t item, term* terms,
-                        std::byte** spare, std::byte* output) {
-  for (const address at : addresses_of(job.where, item)) {
-    if (job.inner == nullptr || at.target != job.inner_first.target) continue;
-    if (*spare == nullptr) *spare = job.places.row(at);
-    gather_item(math, *job.inner, job.inner->first_left_out + at.row - job.inner_first.row, terms, spare + 1,
-                *spare);
-  }
-  if (job.wide_output)
-    return sum_item<float16>(math, job, item, terms, *spare, reinterpret_cast<float*>(output));
-  with_element(job.type, [&]<class T>(T) {
-    sum_item<T>(math, job, item, terms, *spare, reinterpret_cast<T*>(output));
-  });
+inline void gather_item(const row_math& math, const gather_job& job, std::int64_t item, term* terms) {
+  std::byte* const output = job.output.of(item);
+  if (output == nullptr || (job.first_left_out <= item && item < job.end_left_out)) return;
+  if (job.wide_output) return sum_item<float16>(math, job, item, terms, reinterpret_cast<float*>(output));
+  with_element(job.type,
+               [&]<class T>(T) { sum_item<T>(math, job, item, terms, reinterpret_cast<T*>(output)); });
 }
 
 inline void sum_items(host_backend& backend, const gather_job& job) {
@@ -172,12 +176,7 @@ inline void sum_items(host_backend& backend, const gather_job& job) {
                   std::array<term, limits::top_k + 1> few;
                   std::vector<term> many(job.where.per_item > limits::top_k ? job.where.per_item + 1 : 0);
                   term* const terms = many.empty() ? few.data() : many.data();
-                  std::array<std::byte*, gather_job::most_nested> spare{};
-                  for (std::int64_t item = first; item < last; ++item) {
-                    std::byte* const output = job.output.of(item);
-                    if (output != nullptr && (item < job.first_left_out || item >= job.end_left_out))
-                      gather_item(math, job, item, terms, spare.data(), output);
-                  }
+                  for (std::int64_t item = first; item < last; ++item) gather_item(math, job, item, terms);
                 });
 }
 
@@ -196,8 +195,8 @@ inline void weigh_rows(host_backend& backend, const weigh_job& job) {
                       T* const row = job.rows.row<T>(i);
                       if (job.dots != nullptr)
                         job.dots[i] = math.dot(row, job.others.row<T>(i), job.rows.width);
-                      const term scaled{job.rows.row<std::byte>(i), job.weights[i], false, false};
-                      math.sum<T>(&scaled, 1, job.rows.width, row);
+                      const term scaled = term::of(row, job.weights[i]);
+                      math.sum<T>(std::span(&scaled, 1), job.rows.width, row);
                     }
                   });
                 });

@@ -65,7 +65,6 @@ struct inbox_cuts {
 template <class Blocks>
 struct read_cell {
   Blocks blocks;
-  count_block block;
   std::int32_t first_source;  // as a rank
   std::int32_t tag;
   plan_notes* notes;
@@ -73,15 +72,13 @@ struct read_cell {
 
   HMOE_HOST_DEVICE auto operator()(std::int32_t index) const {
     const std::int32_t source = first_source + index;
-    const auto words = blocks.of(source);
     // After a failure on a GPU, what was received means nothing.
-    return [=, this, kind = words[count_block::kind], their_tag = words[count_block::tag],
-            stopped = is_set(halted), of_tokens = block.tokens()](std::int32_t column, bool is_last) {
-      const std::int32_t rows = words[is_last ? of_tokens : count_block::first_slot + column];
-      const auto said = static_cast<problem_kind>(kind);
+    return [=, this, words = blocks.of(source), stopped = is_set(halted)](std::int32_t column, bool is_last) {
+      const std::int32_t rows = is_last ? words.tokens : words.slot_counts[column];
+      const auto said = static_cast<problem_kind>(words.kind);
       if (is_last && !stopped)
         notes->heard.note(
-            problem::of(their_tag == tag ? said : smaller(said, problem_kind::other_tag), source));
+            problem::of(words.tag == tag ? said : smaller(said, problem_kind::other_tag), source));
       return stopped ? 0 : rows;
     };
   }

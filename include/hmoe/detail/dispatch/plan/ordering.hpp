@@ -130,20 +130,23 @@ struct find_slots {
   }
 };
 
-/// Reads as a count block's words before those of the hops.
-struct own_block {
+/// A count block's words before those of the hops.
+struct block_words {
   const std::int32_t* slot_counts;
-  std::int32_t slots;
-  problem_kind kind;
+  std::int32_t kind;
   std::int32_t tag;
   std::int32_t tokens;
 
-  HMOE_HOST_DEVICE std::int32_t operator[](std::int32_t index) const {
-    const auto slot = static_cast<std::uint32_t>(index - count_block::first_slot);
-    if (slot < static_cast<std::uint32_t>(slots)) return slot_counts[slot];
-    return index == count_block::kind  ? static_cast<std::int32_t>(kind)
-           : index == count_block::tag ? tag
-                                       : tokens;
+  HMOE_HOST_DEVICE static block_words in(const std::int32_t* place, count_block block) {
+    return {place + count_block::first_slot, place[count_block::kind], place[count_block::tag],
+            place[block.tokens()]};
+  }
+  /// A slot's count, or in the column after the slots the other words.
+  HMOE_HOST_DEVICE void write(std::int32_t* place, std::int32_t column, bool is_last) const {
+    place[count_block::first_slot + column] = is_last ? tokens : slot_counts[column];
+    if (!is_last) return;
+    place[count_block::kind] = kind;
+    place[count_block::tag] = tag;
   }
 };
 
@@ -156,10 +159,10 @@ struct own_blocks {
   std::int32_t tag;
   problem_kind known;  // to the host
 
-  HMOE_HOST_DEVICE own_block of(std::int64_t owner) const {
+  HMOE_HOST_DEVICE block_words of(std::int64_t owner) const {
     const problem_kind crowded = notes->too_large != 0 ? problem_kind::too_large : problem_kind::none;
     const problem_kind found = notes->first_bad_choice != unset ? problem_kind::bad_id : crowded;
-    return {slot_counts + owner * block.slots, block.slots, smaller(known, found), tag,
+    return {slot_counts + owner * block.slots, static_cast<std::int32_t>(smaller(known, found)), tag,
             token_counts == nullptr ? 0 : token_counts[owner]};
   }
 };

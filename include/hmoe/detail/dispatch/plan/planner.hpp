@@ -135,8 +135,8 @@ class planner {
   template <class Blocks>
   auto cutting_steps(const Blocks& blocks) const {
     const inbox_cuts all = cuts();
-    const read_cell<Blocks> cell{blocks,      {shape.slots}, all.sources == 1 ? all.self : 0,
-                                 choices.tag, notes,         parts.ranks.halted()};
+    const read_cell<Blocks> cell{blocks, all.sources == 1 ? all.self : 0, choices.tag, notes,
+                                 parts.ranks.halted()};
     return std::tuple(
         scan(all.cell_count(), by_cell<read_cell<Blocks>>{cell, all.sources, all.slots + 1, true}, all.cells),
         scan(all.slots, all, all.starts));

@@ -75,16 +75,17 @@ struct count_arrived {
 struct packet_blocks {
   row_places headers;
   const block_place* places;
-  std::int32_t words;
+  count_block block;
 
-  HMOE_HOST_DEVICE std::int32_t* of(std::int64_t block) const {
-    const block_place place = places[block];
+  HMOE_HOST_DEVICE block_words of(std::int64_t index) const { return block_words::in(start(index), block); }
+  HMOE_HOST_DEVICE std::int32_t* start(std::int64_t index) const {
+    const block_place place = places[index];
     return reinterpret_cast<std::int32_t*>(headers.row({place.packet, 0}) + packet_header_bytes) +
-           std::int64_t{place.position} * words;
+           std::int64_t{place.position} * block.words();
   }
 };
 
-/// By block, and then word.
+/// By block, and then slot. The last column is for the block's other words.
 struct pass_block {
   own_blocks own;
   packet_blocks from;
@@ -92,10 +93,10 @@ struct pass_block {
   bool is_source;
   const std::int32_t* halted;
 
-  HMOE_HOST_DEVICE auto operator()(std::int32_t block) const {
-    return [made = is_source ? own.of(block) : own_block{}, passed = is_source ? nullptr : from.of(block),
-            place = to.of(block), stopped = is_set(halted)](std::int32_t index, bool /*is_last*/) {
-      if (!stopped) place[index] = passed == nullptr ? made[index] : passed[index];
+  HMOE_HOST_DEVICE auto operator()(std::int32_t index) const {
+    return [block = is_source ? own.of(index) : from.of(index), place = to.start(index),
+            stopped = is_set(halted)](std::int32_t column, bool is_last) {
+      if (!stopped) block.write(place, column, is_last);
     };
   }
 };

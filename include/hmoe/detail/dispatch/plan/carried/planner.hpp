@@ -128,19 +128,19 @@ class carried_planner {
     const hop_areas<Backend> here = areas(index);
     const hop_tables& tables = parts_.tables.hops[index];
     const std::int32_t* const halted = parts_.ranks.halted();
-    const std::int32_t words = count_block{parts_.shape.slots}.words();
+    const count_block block{parts_.shape.slots};
     const int before = std::max(index - 1, 0);
     const pass_block pass{own_,
-                          {areas(before).headers(access::reading), tables.blocks_from, words},
-                          {here.headers(access::writing), tables.blocks_to, words},
+                          {areas(before).headers(access::reading), tables.blocks_from, block},
+                          {here.headers(access::writing), tables.blocks_to, block},
                           index == 0,
                           halted};
     const write_header header{
         pass.to.headers, plan_.head.sent.items(index),         plan_.head.sent.results(index),
         here.form(),     parts_.ranks.peers().current().tag(), halted};
-    const auto prefixes =
-        both(few(std::ssize(here.peers().downstream), header),
-             few(by_cell<pass_block>{pass, std::ssize(here.peers().blocks_to), words, false}));
+    const auto prefixes = both(
+        few(std::ssize(here.peers().downstream), header),
+        few(by_cell<pass_block>{pass, std::ssize(here.peers().blocks_to), parts_.shape.slots + 1, false}));
 
     const packet_counts& arrived = plan_.head.arrived;
     const row_places headers = here.headers(access::reading);
@@ -150,7 +150,7 @@ class carried_planner {
                                       arrived.peers, halted},
                         arrived.of_hop(index)));
     const auto close =
-        std::tuple_cat(steps_.cutting_steps(packet_blocks{headers, parts_.tables.arrivals, words}),
+        std::tuple_cat(steps_.cutting_steps(packet_blocks{headers, parts_.tables.arrivals, block}),
                        std::tuple(steps_.closing_step(steps_.cuts())));
     const auto fill = [&](const auto&... afterwards) {
       outward_mover(parts_, on, job_)

@@ -20,8 +20,11 @@ struct rank_blocks {
   std::int32_t* words;
   count_block block;
 
-  HMOE_HOST_DEVICE std::int32_t* of(std::int64_t rank) const { return words + rank * block.words(); }
-  HMOE_HOST_DEVICE std::int32_t& word(std::int64_t rank, std::int32_t index) const { return of(rank)[index]; }
+  HMOE_HOST_DEVICE std::int32_t* start(std::int64_t rank) const { return words + rank * block.words(); }
+  HMOE_HOST_DEVICE block_words of(std::int64_t rank) const { return block_words::in(start(rank), block); }
+  HMOE_HOST_DEVICE std::int32_t& word(std::int64_t rank, std::int32_t index) const {
+    return start(rank)[index];
+  }
   HMOE_HOST_DEVICE std::int32_t& count(std::int64_t rank, int hop, int kind) const {
     return word(rank, block.of_hop(hop) + kind);
   }
@@ -34,21 +37,23 @@ struct rank_blocks {
   }
 };
 
-/// By rank, and then word.
+/// By rank, and then slot. The last column is for the block's other words.
 struct write_request {
   own_blocks own;
   rank_blocks outbound;
   const std::int32_t* arriving[most_stages][rank_blocks::pair];  // by rank
 
   HMOE_HOST_DEVICE auto operator()(std::int32_t rank) const {
-    return [this, rank, made = own.of(rank), place = outbound.of(rank),
-            first_of_hops = outbound.block.of_hop(0)](std::int32_t index, bool /*is_last*/) {
-      const int hop = (index - first_of_hops) / count_block::words_per_hop;
-      const int word = (index - first_of_hops) % count_block::words_per_hop;
-      place[index] = index < first_of_hops      ? made[index]
-                     : word < rank_blocks::pair ? arriving[hop][word][rank]
-                                                : 0;
-    };
+    return
+        [this, rank, made = own.of(rank), place = outbound.start(rank)](std::int32_t column, bool is_last) {
+          made.write(place, column, is_last);
+          for (int hop = 0; is_last && hop < outbound.block.hops; ++hop) {
+            for (int kind = 0; kind < rank_blocks::pair; ++kind) {
+              outbound.count(rank, hop, kind) = arriving[hop][kind][rank];
+              outbound.other(rank, hop, kind) = 0;
+            }
+          }
+        };
   }
 };
 
@@ -120,7 +125,7 @@ struct write_reply {
   }
 
   HMOE_HOST_DEVICE auto operator()(std::int32_t rank) const {
-    return [this, rank, place = outbound.of(rank)](std::int32_t index, bool /*is_last*/) {
+    return [this, rank, place = outbound.start(rank)](std::int32_t index, bool /*is_last*/) {
       place[index] = word(rank, index);
     };
   }

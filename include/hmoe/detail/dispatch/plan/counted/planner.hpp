@@ -148,19 +148,19 @@ class counted_planner {
       expected.downstream_count[index] =
           static_cast<std::int32_t>(plan_.layout.way->hops[index].downstream.size());
     }
-    const auto by_word = [&]<class Body>(const Body& body) {
-      return few(by_cell<Body>{body, ranks, outbound_.block.words(), false});
+    const auto by_rank = [&]<class Body>(const Body& body, std::int32_t columns) {
+      return few(by_cell<Body>{body, ranks, columns, false});
     };
     const std::int64_t packets = std::int64_t{hops_} * sizes.per_hop();
     const bool last_in_window = hops_ > 0 && plan_.layout.hops[hops_ - 1].kind != hop_kind::messages;
-    const auto asking = std::tuple_cat(
-        steps_.opening_steps(pick),
-        std::tuple(both(few(packets, fill_with<std::int32_t>{sizes.sums, 0}), by_word(request)),
-                   few(std::int64_t{ranks} * hops_, departures)));
+    const auto asking = std::tuple_cat(steps_.opening_steps(pick),
+                                       std::tuple(both(few(packets, fill_with<std::int32_t>{sizes.sums, 0}),
+                                                       by_rank(request, parts_.shape.slots + 1)),
+                                                  few(std::int64_t{ranks} * hops_, departures)));
     const auto answering =
         std::tuple_cat(std::tuple(few(std::int64_t{ranks} * hops_, arrivals),
                                   scan(packets, read_from{sizes.sums}, plan_.head.arrived.sums)),
-                       steps_.cutting_steps(inbound_), std::tuple(by_word(reply)));
+                       steps_.cutting_steps(inbound_), std::tuple(by_rank(reply, outbound_.block.words())));
     const auto closing =
         std::tuple(both(few(hops_, note_live_items{plan_.head.arrived, outbound_,
                                                    last_in_window ? hops_ - 1 : -1, plan_.head.totals}),
