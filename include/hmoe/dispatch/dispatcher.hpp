@@ -449,7 +449,7 @@ class dispatcher {
   }
 
   detail::call_result move(const hmoe::plan& made, const detail::row_call& asked, bool split = false) {
-    return engine()->move(made, asked, split, nullptr);
+    return engine()->move_gradients(made, asked, split);
   }
 
   detail::call_result sum(operation what, const hmoe::plan& made, const detail::any_view& rows,

@@ -125,7 +125,9 @@ hmoe_status move_along(hmoe_dispatcher* dispatcher, const hmoe_plan* plan, const
     call next;
     read_or_refuse(*on.engine,
                    [&] { read(next, summary_of(given("the plan", plan).made).token_slots != nullptr); });
-    next.deliver(on, on.engine->move(plan->made, next.asked, next.split(), next.coder<On>()));
+    next.deliver(on, next.asked.is_backward()
+                         ? on.engine->move_gradients(plan->made, next.asked, next.split())
+                         : on.engine->move(plan->made, next.asked, next.split(), next.coder<On>()));
   });
 }
 

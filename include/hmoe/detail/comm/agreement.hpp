@@ -62,16 +62,8 @@ inline std::vector<std::string> gather_text(checked_transport& peers, std::strin
   return all;
 }
 
-/// Runs `attempt` on every rank, and gives them all the lowest rank's error, if any rank had one.
-template <class Attempt>
-std::optional<error> try_together(checked_transport& peers, const Attempt& attempt) {
-  std::optional<error> mine;
-  try {
-    attempt();
-  } catch (const std::exception& failure) {
-    if (peers.poisoned()) throw;
-    mine = as_error(failure);
-  }
+/// Gives all ranks the lowest rank's error, if any rank has one.
+inline std::optional<error> first_error(checked_transport& peers, const std::optional<error>& mine) {
   if (peers.size() == 1) return mine;
   const std::vector<std::string> all =
       gather_text(peers, mine ? static_cast<char>(mine->code()) + cause_of(*mine) : std::string());
@@ -84,6 +76,18 @@ std::optional<error> try_together(checked_transport& peers, const Attempt& attem
   const std::string where =
       std::ssize(alike) == peers.size() ? "" : "on " + name_ranks(alike, peers.nodes()) + ", ";
   return error(static_cast<errc>(first->front()), where + first->substr(1), mine ? mine->native_code() : 0);
+}
+
+template <class Attempt>
+std::optional<error> try_together(checked_transport& peers, const Attempt& attempt) {
+  std::optional<error> mine;
+  try {
+    attempt();
+  } catch (const std::exception& failure) {
+    if (peers.poisoned()) throw;
+    mine = as_error(failure);
+  }
+  return first_error(peers, mine);
 }
 
 template <class Attempt>

@@ -56,6 +56,7 @@ class checked_transport {
   const transport_features& features() const { return features_; }
   any_transport& transport() const { return *transport_; }
   const call& current() const { return current_; }
+  std::uint64_t tag() const { return tag_; }
   std::vector<peer_counters>& counters() { return counters_; }
   const std::shared_ptr<in_flight_work>& in_flight() const { return in_flight_; }
   /// Host memory that is safe to receive into.
@@ -68,6 +69,7 @@ class checked_transport {
   void adopt(topology nodes, std::uint64_t object, std::int64_t network_message_bytes) {
     nodes_ = std::move(nodes);
     current_.object = object;
+    tag_ = current_.tag();
     features_.network_message_bytes = network_message_bytes;
   }
 
@@ -108,6 +110,7 @@ class checked_transport {
     next.number = current_.number + 1;
     next.refused = refused_;
     current_ = next;
+    tag_ = next.tag();
     latest_.add(next);
     // A rank that is always the last never waits, so its peers' inquiries would pile up.
     if (size_ > 1 && next.number % calls_between_polls == 0) listen({}, true);
@@ -136,7 +139,7 @@ class checked_transport {
   void exchange(const message_list& messages) {
     if (messages.empty()) return;
     auto* const words = tags_.data<std::uint64_t>();
-    words[0] = current_.tag();
+    words[0] = tag_;
     const int tags = prepare(messages, {words, words + 1}, !features_.matches_tags);
     batch_in_flight_ = true;
     guarded([&] { transport_->start(prepared()); });
@@ -306,7 +309,7 @@ class checked_transport {
   batch prepared() const {
     return {wire_.sends,
             wire_.receives,
-            current_.tag(),
+            tag_,
             wire_.open_sizes,
             wire_.open_sizes ? features_.network_message_bytes : 0,
             in_callers_memory_};
@@ -406,6 +409,7 @@ class checked_transport {
   backoff pace_ = in_foreground;
   topology nodes_;
   call current_;
+  std::uint64_t tag_ = current_.tag();
   recent_calls latest_;
   std::uint64_t refused_ = 0;
   bool background_ = false;

@@ -169,7 +169,7 @@ class rank_context {
             .self = local_index(),
             .mailboxes = mailboxes_.data(),
             .entered = entered_.data(),
-            .tag = peers_.current().tag(),
+            .tag = peers_.tag(),
             .offset = offset,
             .windows = windows,
             .places = places_.data()};

@@ -34,7 +34,7 @@ template <class T>
 using partial_sum = std::conditional_t<needs_wide_partial_sums(type_of<T>), float, T>;
 
 /// Hardware prefetchers lose track of many streams, and stop at each page's end.
-inline constexpr std::int64_t prefetch_bytes = 512;
+inline constexpr std::int64_t prefetch_bytes = 1024;
 
 /// The sums of a few columns. The vector code has blocks with the same members.
 template <int Columns>

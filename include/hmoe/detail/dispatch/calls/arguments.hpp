@@ -55,7 +55,7 @@ enum class row_operation : std::uint8_t {
   dispatch_quantized,
   combine,
   combine_tokens,
-  combine_backward,
+  combine_backward,  // it and the rest belong to the backward pass
   dispatch_backward,
   input_weights_backward,
   expert_weights_backward,
@@ -72,6 +72,8 @@ struct row_call {
   coded_rows
       coded{};  // in place of the tokens; or only the format, in which they go out or their sums come back
   float largest_magnitude = 0;
+
+  bool is_backward() const { return what >= row_operation::combine_backward; }
 };
 
 /// What a dispatcher of `T` sends as codes and scales.

@@ -1,6 +1,6 @@
 // A dispatcher's calls, free of the element type and the transport, so that they are compiled once for each
-// backend. engine_impl.hpp defines them. Each path and the formats have members of their own, so that a
-// program compiles only those that it calls.
+// backend. engine_impl.hpp defines them. Each path, the formats and the backward pass have members of their
+// own, so that a program compiles only those that it calls.
 #pragma once
 
 #include <cstddef>
@@ -38,6 +38,7 @@ class dispatch_engine {
   // Each checks its call and runs it, or with `split` begins it on the queue of split calls.
   call_result move(const hmoe::plan& made, const row_call& asked, bool split,
                    const row_coder<Backend>* formats);
+  call_result move_gradients(const hmoe::plan& made, const row_call& asked, bool split);
   call_result dispatch(dispatch_path path, const plan_call& routed, const row_call& asked, bool split,
                        const row_coder<Backend>* formats);
   call_result dispatch_shared(const plan_call& routed, const row_call& asked, bool split,

@@ -47,6 +47,12 @@ call_result dispatch_engine<Backend>::move(const hmoe::plan& made, const row_cal
 }
 
 template <class Backend>
+call_result dispatch_engine<Backend>::move_gradients(const hmoe::plan& made, const row_call& asked,
+                                                     bool split) {
+  return call_builder<Backend>(*state_, move_along_plan<Backend, true>, nullptr).along(made, asked, split);
+}
+
+template <class Backend>
 call_result dispatch_engine<Backend>::dispatch(dispatch_path path, const plan_call& routed,
                                                const row_call& asked, bool split,
                                                const row_coder<Backend>* formats) {

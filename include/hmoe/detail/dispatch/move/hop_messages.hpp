@@ -160,7 +160,7 @@ class hop_messages {
     fetch(access::writing, access::reading);
     for_each_peer(access::reading, [&](std::int32_t peer, int rank) {
       const message_header said = fetched(access::reading)[peer];
-      if (said.tag == context_.peers().current().tag() && said.bytes == bytes(access::reading, peer)) return;
+      if (said.tag == context_.peers().tag() && said.bytes == bytes(access::reading, peer)) return;
       // The step knows whether the peer is in another call, or has given up.
       run(on_, close());
       context_.wait_for_stream(on_);

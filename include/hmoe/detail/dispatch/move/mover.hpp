@@ -5,12 +5,15 @@
 
 namespace hmoe::detail {
 
-template <class Backend>
+/// A program with no backward pass compiles nothing for the weights' gradient.
+template <class Backend, bool Backward = false>
 void move_along_plan(dispatch_parts<Backend>& parts, Backend& on, const transfer<Backend>& job) {
   collective_or_throw_with_nan(parts.ranks, on, job.identity(), job.outputs(), [&] {
     if (job.way == motion::outward) outward_mover(parts, on, job).send();
     if (job.way == motion::back) return_mover(parts, on, job).sum_rows();
-    if (job.wants_weights_gradient) return_mover(parts, on, job).fetch_values();
+    if constexpr (Backward) {
+      if (job.wants_weights_gradient) return_mover(parts, on, job).fetch_values();
+    }
     if (job.outcome->refusal) fill_before_throw(on, job.outputs());
   });
 }

@@ -223,7 +223,7 @@ class return_mover {
     const auto tell =
         few(one_packet ? std::min<std::int64_t>(peers(access::writing), 1) : peers(access::writing),
             tell_verdict{areas.headers(access::writing), prints, &words->returned, areas.index() + 1 == hops_,
-                         parts_.ranks.peers().current().tag(), parts_.ranks.rank(),
+                         parts_.ranks.peers().tag(), parts_.ranks.rank(),
                          open && areas.by_messages() ? plan_.head.arrived.of_hop(areas.index()) : nullptr,
                          messages.network_stride(), parts_.ranks.halted()});
     const auto hear = [&](bool now) {

@@ -80,13 +80,9 @@ class plan_errors {
     if (kind == problem_kind::other_tag) return other_tags(differences(static_cast<std::uint32_t>(tag)));
     if (kind == problem_kind::other_tokens) return not_shared("the number of tokens", differences(tokens));
     if (kind != problem_kind::refused && kind != problem_kind::bad_id) return describe(verdict);
-    return try_together(context_.peers(),
-                        [&] {
-                          if (refusal) throw error(*refusal);
-                          if (verdict.bad_choice != unset)
-                            throw error(errc::invalid_argument, bad_id(verdict));
-                        })
-        .value_or(describe(verdict));
+    std::optional<error> own = refusal;
+    if (!own && verdict.bad_choice != unset) own = error(errc::invalid_argument, bad_id(verdict));
+    return first_error(context_.peers(), own).value_or(describe(verdict));
   }
 
  private:

@@ -135,9 +135,8 @@ class carried_planner {
                           {here.headers(access::writing), tables.blocks_to, block},
                           index == 0,
                           halted};
-    const write_header header{
-        pass.to.headers, plan_.head.sent.items(index),         plan_.head.sent.results(index),
-        here.form(),     parts_.ranks.peers().current().tag(), halted};
+    const write_header header{pass.to.headers, plan_.head.sent.items(index), plan_.head.sent.results(index),
+                              here.form(),     parts_.ranks.peers().tag(),   halted};
     const auto prefixes = both(
         few(std::ssize(here.peers().downstream), header),
         few(by_cell<pass_block>{pass, std::ssize(here.peers().blocks_to), parts_.shape.slots + 1, false}));
