@@ -34,25 +34,25 @@ enum class operation : std::uint8_t {
 };
 
 inline const char* name_of(operation which) {
-  constexpr std::array names{"construction",
-                             "all_to_all",
-                             "all_to_all_v",
-                             "all_gather",
-                             "barrier",
-                             "calibrate",
-                             "plan",
-                             "dispatch",
-                             "combine",
-                             "dispatch_backward",
-                             "combine_backward",
-                             "set_placement",
-                             "move_experts",
-                             "sum_replicas",
-                             "dispatch with a routing",
-                             "dispatch_tokens",
-                             "dispatch_shared",
-                             "wait_for_work",
-                             "its own code"};
+  static constexpr std::array names{"construction",
+                                    "all_to_all",
+                                    "all_to_all_v",
+                                    "all_gather",
+                                    "barrier",
+                                    "calibrate",
+                                    "plan",
+                                    "dispatch",
+                                    "combine",
+                                    "dispatch_backward",
+                                    "combine_backward",
+                                    "set_placement",
+                                    "move_experts",
+                                    "sum_replicas",
+                                    "dispatch with a routing",
+                                    "dispatch_tokens",
+                                    "dispatch_shared",
+                                    "wait_for_work",
+                                    "its own code"};
   return names.at(static_cast<std::size_t>(which));
 }
 

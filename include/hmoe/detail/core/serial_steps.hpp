@@ -34,15 +34,17 @@ void run_serially(const few_step<both_bodies<First, Second>>& step) {
 // These two are copied, since a local copy cannot alias what it writes.
 template <class Value>
 void run_serially(const scan_step<Value> step) {
-  // It saturates only as it is stored, so that each value waits for one addition.
-  std::int64_t sum = 0;
-  const auto saturated = [&] { return static_cast<std::int32_t>(std::min<std::int64_t>(sum, INT32_MAX)); };
+  std::uint64_t sum = 0;
   for (std::int64_t i = 0; i < step.size; ++i) {
     const auto value = static_cast<std::uint32_t>(step.value(i));
-    step.sums[i] = saturated();
+    step.sums[i] = static_cast<std::int32_t>(sum);
     sum += value;
   }
-  step.sums[step.size] = saturated();
+  step.sums[step.size] = static_cast<std::int32_t>(sum);
+  if (sum <= INT32_MAX) return;
+  // The first sum that does not fit looks negative.
+  std::int32_t* const end = step.sums + step.size + 1;
+  std::fill(std::find_if(step.sums, end, [](std::int32_t stored) { return stored < 0; }), end, INT32_MAX);
 }
 
 /// The cells are in column-major order.

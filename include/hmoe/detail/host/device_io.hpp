@@ -6,6 +6,7 @@
 #include <memory_resource>
 #include <optional>
 #include <span>
+#include <thread>
 #include <tuple>
 #include <vector>
 
@@ -80,26 +81,34 @@ class host_io {
   static void add_waits(std::vector<peer_counters>& /*counters*/) {}
 
  private:
+  /// A few microseconds, which covers most waits of a decoding step. A yield would see the last arrival late.
+  /// Where a node has more ranks than cores, a spinning rank may hold the core that its peer needs.
+  static constexpr int spinning_polls = 2000;
+
   /// Returns the first rank that has arrived in another call, if one has.
   std::optional<int> await(const node_barrier& where) {
     const std::span<const int> ranks = peers_.nodes().ranks_of(peers_.nodes().node_of(peers_.rank()));
     int next = 0;
-    peers_.wait(
-        [&] {
-          for (; next < where.neighbours && where.arrived(next); ++next) {
-            if (!where.read_arrival(next)) return true;
-          }
-          return next == where.neighbours;
-        },
-        [&](std::vector<int>& awaited) {
-          for (int neighbour = next; neighbour < where.neighbours; ++neighbour) {
-            if (!where.arrived(neighbour)) awaited.push_back(ranks[neighbour]);
-          }
-        });
+    const auto done = [&] {
+      for (; next < where.neighbours && where.arrived(next); ++next) {
+        if (!where.read_arrival(next)) return true;
+      }
+      return next == where.neighbours;
+    };
+    bool over = false;
+    for (int poll = 0; where.neighbours <= cores_ && poll < spinning_polls && !over; ++poll) over = done();
+    if (!over) {
+      peers_.wait(done, [&](std::vector<int>& awaited) {
+        for (int neighbour = next; neighbour < where.neighbours; ++neighbour) {
+          if (!where.arrived(neighbour)) awaited.push_back(ranks[neighbour]);
+        }
+      });
+    }
     return next < where.neighbours ? std::optional(ranks[next]) : std::nullopt;
   }
 
   checked_transport& peers_;
+  int cores_ = static_cast<int>(std::thread::hardware_concurrency());
 };
 
 }  // namespace hmoe::detail
