@@ -185,10 +185,28 @@ def test_a_step_over_gloo_is_one_batch_each_way(gloo_batches):
     assert len(gloo_batches) == 2
 
 
+@four_ranks
+@needs_ucx
+def test_ucx_stays_off_where_gloos_device_is_unknown(monkeypatch, gloo_batches):
+    if dist.get_rank() == 1:
+        monkeypatch.setattr(ucx, "default_devices", lambda _: "")
+    dispatcher = dispatcher_on(group=dist.new_group())
+    assert dispatcher.why_no_ucx.startswith("on rank 1, no device has the host's address")
+    check_the_fall_back(dispatcher, gloo_batches)
+
+
 @pytest.mark.parametrize(
-    ("gloos", "hosts", "devices"),
-    [("eth1", ("a", "b"), "eth1"), ("", ("a", "a"), "lo"), ("", ("a", "b"), "")],
+    ("ucxs", "gloos", "hosts", "address", "devices"),
+    [
+        ("mlx5_0:1", "eth1", ("a", "b"), "127.0.0.1", "mlx5_0:1"),
+        ("", "eth1", ("a", "b"), "127.0.0.1", "eth1"),
+        ("", "", ("a", "a"), "0.0.0.1", "lo"),
+        ("", "", ("a", "b"), "127.0.0.1", "lo"),
+        ("", "", ("a", "b"), "0.0.0.1", ""),
+    ],
 )
-def test_ucx_keeps_to_gloos_network_or_to_its_host(gloos, hosts, devices, monkeypatch):
+def test_ucx_keeps_to_gloos_network_or_to_its_host(ucxs, gloos, hosts, address, devices, monkeypatch):
+    monkeypatch.setenv("UCX_NET_DEVICES", ucxs)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", gloos)
+    monkeypatch.setattr(ucx.socket, "gethostbyname", lambda _: address)
     assert ucx.default_devices(hosts) == devices
