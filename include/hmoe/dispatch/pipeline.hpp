@@ -2,8 +2,8 @@
 /// A layer in parts: the experts run on one part while later ones travel out and earlier ones return.
 ///
 /// A part is the plan of a consecutive slice of each rank's tokens. The dispatcher needs `pipeline_inboxes`
-/// inboxes, and its `max_tokens` and `max_inbox_rows` bound one part. An error about an id counts tokens from its
-/// part's first.
+/// inboxes, and its `max_tokens` and `max_inbox_rows` bound one part. An error about an id counts tokens from
+/// its part's first.
 #pragma once
 
 #include <cstdint>

@@ -14,7 +14,7 @@ namespace hmoe {
 struct host_options {
   /// Threads that this rank's work may use. More than 1 needs OpenMP. Results do not depend on it.
   int threads = 1;
-  /// Whether to use AVX2 where the CPU has it. Results do not depend on it.
+  /// Whether to use AVX2 and AVX-512 where the CPU has them. Results do not depend on it.
   bool vectorize = true;
   /// Where workspaces, plans and scratch space come from. It must outlive everything made with the executor,
   /// and every thread that uses the executor calls it.
