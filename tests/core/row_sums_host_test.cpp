@@ -57,5 +57,14 @@ TYPED_TEST(RowSums, PartialSumsAreRoundedAsInAMessage) {
   }
 }
 
+TYPED_TEST(RowSums, AnyNanWeightGivesNan) {
+  using T = TypeParam;
+  constexpr int width = 128 + 64 + 1;
+  std::vector<T> row(width, T(1.0F));
+  const detail::term weighed = detail::term::of(row.data(), detail::failed_value());
+  detail::row_math(detail::host_backend(1, true, nullptr)).sum<T>(std::span(&weighed, 1), width, row.data());
+  for (const T value : row) ASSERT_TRUE(std::isnan(static_cast<float>(value)));
+}
+
 }  // namespace
 }  // namespace hmoe::test

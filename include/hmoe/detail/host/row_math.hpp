@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <span>
 #include <type_traits>
 
@@ -22,7 +23,9 @@ struct term {
 
   /// There are no defaults, since clearing a list of terms would take longer than a decoding step's sum.
   static term of(const void* row, float weight, bool wide = false) {
-    return {static_cast<const std::byte*>(row), weight, wide, 0, 0};
+    // Every NaN weight counts as the plain one, as the vector code's rounding needs.
+    return {static_cast<const std::byte*>(row),
+            std::isnan(weight) ? std::numeric_limits<float>::quiet_NaN() : weight, wide, 0, 0};
   }
 };
 

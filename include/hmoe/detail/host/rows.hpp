@@ -3,11 +3,9 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <limits>
 #include <span>
 #include <type_traits>
 #include <utility>
@@ -139,9 +137,8 @@ inline term* append_terms(const gather_job& job, std::int64_t item, term* end) {
     }
     for (auto same = at; same != (job.by_target ? all.end() : at + 1); ++same) {
       if (same->target != at->target) continue;
-      // Every NaN weight counts as the plain one, as the vector code's rounding needs.
-      const float weight = std::isnan(same->weight) ? std::numeric_limits<float>::quiet_NaN() : same->weight;
-      *end++ = term::of(job.places.row(*same), job.weighted ? weight : 1.0F, same->target >= job.first_wide);
+      *end++ =
+          term::of(job.places.row(*same), job.weighted ? same->weight : 1.0F, same->target >= job.first_wide);
     }
     if (job.by_target) nest(first, end);
   }
