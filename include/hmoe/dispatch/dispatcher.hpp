@@ -195,7 +195,7 @@ class dispatcher {
   template <element U>
   inbox<std::remove_const_t<U>> combine_backward(const hmoe::plan& made, matrix_view<U> output_gradient,
                                                  std::optional<output_rows<U>> rows_gradient = {}) {
-    return move(made, {operation::combine_backward, output_gradient, rows_gradient})
+    return backward(made, {operation::combine_backward, output_gradient, rows_gradient})
         .template arrivals<std::remove_const_t<U>>();
   }
 
@@ -205,31 +205,33 @@ class dispatcher {
   inbox<std::remove_const_t<U>> combine_backward(const hmoe::plan& made, matrix_view<U> output_gradient,
                                                  input_rows<U> rows, matrix_view<float> weights_gradient,
                                                  std::optional<output_rows<U>> rows_gradient = {}) {
-    return move(made, {operation::combine_backward, output_gradient, rows_gradient, rows, weights_gradient})
+    return backward(made,
+                    {operation::combine_backward, output_gradient, rows_gradient, rows, weights_gradient})
         .template arrivals<std::remove_const_t<U>>();
   }
 
   /// The gradient of dispatch's tokens, from that of the inbox's rows.
   void dispatch_backward(const hmoe::plan& made, input_rows<T> rows_gradient,
                          matrix_view<T> tokens_gradient) {
-    move(made, {operation::dispatch_backward, tokens_gradient, rows_gradient});
+    backward(made, {operation::dispatch_backward, tokens_gradient, rows_gradient});
   }
 
   /// For `weighting::input`: the weights' gradient, from the `tokens` that dispatch was given. It sends them
   /// again.
   void weights_backward(const hmoe::plan& made, input_rows<T> tokens, input_rows<T> rows_gradient,
                         matrix_view<float> weights_gradient) {
-    move(made, {operation::input_weights_backward, tokens, std::nullopt, rows_gradient, weights_gradient});
+    backward(made,
+             {operation::input_weights_backward, tokens, std::nullopt, rows_gradient, weights_gradient});
   }
 
   /// For `weighting::expert`: the weights' gradient, from that of `inbox::weights()`.
   void weights_backward(const hmoe::plan& made, vector_view<const float> row_gradients,
                         matrix_view<float> weights_gradient) {
-    move(made, {operation::expert_weights_backward,
-                {},
-                std::nullopt,
-                detail::as_row(row_gradients),
-                weights_gradient});
+    backward(made, {operation::expert_weights_backward,
+                    {},
+                    std::nullopt,
+                    detail::as_row(row_gradients),
+                    weights_gradient});
   }
 
   /// For a plan of `dispatch_tokens`: the weights' gradient, from the `[n, k]` one of
@@ -238,7 +240,7 @@ class dispatcher {
     requires std::is_same_v<const Float, const float>
   void weights_backward(const hmoe::plan& made, matrix_view<Float> choice_gradients,
                         matrix_view<float> weights_gradient) {
-    move(made, {operation::token_weights_backward, {}, std::nullopt, choice_gradients, weights_gradient});
+    backward(made, {operation::token_weights_backward, {}, std::nullopt, choice_gradients, weights_gradient});
   }
 
   /// @}
@@ -301,7 +303,7 @@ class dispatcher {
   [[nodiscard]] pending<Executor, std::remove_const_t<U>> begin_combine_backward(
       const hmoe::plan& made, matrix_view<U> output_gradient,
       std::optional<output_rows<U>> rows_gradient = {}) {
-    return {engine(), move(made, {operation::combine_backward, output_gradient, rows_gradient}, true)};
+    return {engine(), backward(made, {operation::combine_backward, output_gradient, rows_gradient}, true)};
   }
 
   /// Begins the `combine_backward` that gives the weights' gradient too.
@@ -309,15 +311,16 @@ class dispatcher {
   [[nodiscard]] pending<Executor, std::remove_const_t<U>> begin_combine_backward(
       const hmoe::plan& made, matrix_view<U> output_gradient, input_rows<U> rows,
       matrix_view<float> weights_gradient, std::optional<output_rows<U>> rows_gradient = {}) {
-    return {engine(),
-            move(made, {operation::combine_backward, output_gradient, rows_gradient, rows, weights_gradient},
+    return {
+        engine(),
+        backward(made, {operation::combine_backward, output_gradient, rows_gradient, rows, weights_gradient},
                  true)};
   }
 
   /// Begins `dispatch_backward`.
   [[nodiscard]] pending<Executor> begin_dispatch_backward(const hmoe::plan& made, input_rows<T> rows_gradient,
                                                           matrix_view<T> tokens_gradient) {
-    return {engine(), move(made, {operation::dispatch_backward, tokens_gradient, rows_gradient}, true)};
+    return {engine(), backward(made, {operation::dispatch_backward, tokens_gradient, rows_gradient}, true)};
   }
 
   /// @}
@@ -448,7 +451,7 @@ class dispatcher {
     return engine()->move(made, detail::dispatch_of<T>(tokens, also.rows_), split, coder_for<Tokens>());
   }
 
-  detail::call_result move(const hmoe::plan& made, const detail::row_call& asked, bool split = false) {
+  detail::call_result backward(const hmoe::plan& made, const detail::row_call& asked, bool split = false) {
     return engine()->move_gradients(made, asked, split);
   }
 

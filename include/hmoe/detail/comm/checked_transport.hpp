@@ -57,6 +57,7 @@ class checked_transport {
   any_transport& transport() const { return *transport_; }
   const call& current() const { return current_; }
   std::uint64_t tag() const { return tag_; }
+  bool on_background_thread() const { return background_; }
   std::vector<peer_counters>& counters() { return counters_; }
   const std::shared_ptr<in_flight_work>& in_flight() const { return in_flight_; }
   /// Host memory that is safe to receive into.

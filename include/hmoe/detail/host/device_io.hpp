@@ -82,7 +82,7 @@ class host_io {
 
  private:
   /// A few microseconds, which covers most waits of a decoding step. A yield would see the last arrival late.
-  /// Where a node has more ranks than cores, a spinning rank may hold the core that its peer needs.
+  /// It is short because the rank may yet hold a core that its peer needs, as under a container's quota.
   static constexpr int spinning_polls = 2000;
 
   /// Returns the first rank that has arrived in another call, if one has.
@@ -95,8 +95,9 @@ class host_io {
       }
       return next == where.neighbours;
     };
+    const bool spins = where.neighbours <= cores_ && !peers_.on_background_thread();
     bool over = false;
-    for (int poll = 0; where.neighbours <= cores_ && poll < spinning_polls && !over; ++poll) over = done();
+    for (int poll = 0; spins && poll < spinning_polls && !over; ++poll) over = done();
     if (!over) {
       peers_.wait(done, [&](std::vector<int>& awaited) {
         for (int neighbour = next; neighbour < where.neighbours; ++neighbour) {

@@ -113,8 +113,9 @@ HMOE_DETAIL_AVX2 inline std::int64_t scale_blocks(formats::nvfp4 /*which*/, cons
           _mm256_mul_ps(_mm256_castsi256_ps(_mm256_loadu_si256(bits)), _mm256_set1_ps(row.multiplier));
       const rounding b = round_magnitudes<formats::e4m3>(wanted[half]);
       const __m256 step = _mm256_mul_ps(_mm256_sub_ps(b.sum, b.rounder), _mm256_set1_ps(row.inverse));
-      store(multipliers + done + half * floats,
-            _mm256_min_ps(_mm256_div_ps(_mm256_set1_ps(1), step), _mm256_set1_ps(formats::largest_float)));
+      _mm256_storeu_ps(
+          multipliers + done + half * floats,
+          _mm256_min_ps(_mm256_div_ps(_mm256_set1_ps(1), step), _mm256_set1_ps(formats::largest_float)));
     }
     store_bytes(scales + done, encode<formats::e4m3>(wanted[0], wanted[1]));
   }

@@ -58,7 +58,7 @@ struct portable_block {
   }
   template <class T>
   void write(T* to) const {
-    for (int i = 0; i < Columns; ++i) to[i] = T(sums[i]);
+    for (int i = 0; i < Columns; ++i) to[i] = T(std::isnan(sums[i]) ? failed_value() : sums[i]);
   }
 };
 
@@ -140,7 +140,7 @@ float finish_dot(lane_sums sums, const T* a, const T* b, std::int64_t first, std
   for (int half = row_lanes / 2; half > 0; half /= 2) {
     for (int lane = 0; lane < half; ++lane) sums[lane] += sums[lane + half];
   }
-  return sums[0];
+  return std::isnan(sums[0]) ? failed_value() : sums[0];
 }
 
 }  // namespace hmoe::detail

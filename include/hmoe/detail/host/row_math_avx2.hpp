@@ -64,11 +64,15 @@ HMOE_DETAIL_AVX2 inline __m128i narrow_to_16(__m256i words) {
   return _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
 }
 
-HMOE_DETAIL_AVX2 inline void store(float* to, __m256 values) { _mm256_storeu_ps(to, values); }
+/// Which of two NaNs an operation keeps is up to the compiler, so all become the one that a GPU gives.
+HMOE_DETAIL_AVX2 inline __m256 with_one_nan(__m256 values) {
+  return _mm256_blendv_ps(values, _mm256_set1_ps(failed_value()), _mm256_castsi256_ps(is_nan(values)));
+}
+
+HMOE_DETAIL_AVX2 inline void store(float* to, __m256 values) { _mm256_storeu_ps(to, with_one_nan(values)); }
 HMOE_DETAIL_AVX2 inline void store(float16* to, __m256 values) {
-  const __m256 one_nan = _mm256_castsi256_ps(_mm256_set1_epi32(float_magnitude_mask));
-  values = _mm256_blendv_ps(values, one_nan, _mm256_castsi256_ps(is_nan(values)));
-  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
+                   _mm256_cvtps_ph(with_one_nan(values), _MM_FROUND_TO_NEAREST_INT));
 }
 HMOE_DETAIL_AVX2 inline void store(bfloat16* to, __m256 values) {
   const __m256i rounded = shift_to_nearest_even<half_bits>(_mm256_castps_si256(values));
@@ -168,7 +172,9 @@ struct block {
 template <class T, class Output>
 [[gnu::flatten]] HMOE_DETAIL_AVX2 void sum_rows(std::span<const term> terms, std::int64_t first,
                                                 std::int64_t width, Output* output) {
-  first = sum_blocks<double_block<block<std::is_same_v<T, bfloat16>>>, T>(terms, first, width, output);
+  using narrow = block<std::is_same_v<T, bfloat16>>;
+  first = sum_blocks<double_block<narrow>, T>(terms, first, width, output);
+  first = sum_blocks<narrow, T>(terms, first, width, output);
   sum_blocks<portable_block<1>, T>(terms, first, width, output);
 }
 

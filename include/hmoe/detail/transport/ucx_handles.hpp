@@ -49,7 +49,8 @@ class ucx_context {
     // So that a new rank 0 can listen at once where an earlier one did.
     set("CM_REUSEADDR", "y");
     // UCX opens a port on each device that it may use.
-    if (!devices.empty() && std::getenv("UCX_NET_DEVICES") == nullptr) set("NET_DEVICES", devices.c_str());
+    const char* const named = std::getenv("UCX_NET_DEVICES");
+    if (!devices.empty() && (named == nullptr || *named == 0)) set("NET_DEVICES", devices.c_str());
 
     ucp_params_t wanted{};
     wanted.field_mask = UCP_PARAM_FIELD_FEATURES;
