@@ -65,12 +65,20 @@ template <class T>
                                                T* output) {
   sum_in_blocks(terms, width, output);
 }
+
+template <class T>
+[[gnu::target("avx512f,avx512bw,avx512vl,fma")]] void sum_with_avx512(std::span<const weighted_row<T>> terms,
+                                                                      std::int64_t width, T* output) {
+  sum_in_blocks(terms, width, output);
+}
 #endif
 
 /// Sums in float32. `output` may be one of the rows.
 template <class T>
 void weighted_sum(std::span<const weighted_row<T>> terms, std::int64_t width, T* output) {
 #ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
+    return sum_with_avx512(terms, width, output);
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
     return sum_with_avx2(terms, width, output);
 #endif
