@@ -95,8 +95,7 @@ foreach(layer IN LISTS layers)
   list(FILTER host_sources EXCLUDE REGEX "_cuda_test\\.cpp$")
   if(host_sources)
     hmoe_add_test_program(${layer}-host host SOURCES ${host_sources} LINK ${libraries})
-    hmoe_add_run(${layer}.host LABELS host unit COMMAND $<TARGET_FILE:hmoe-test-${layer}-host>
-      --gtest_filter=-RandomFaults.*)
+    hmoe_add_run(${layer}.host LABELS host unit COMMAND $<TARGET_FILE:hmoe-test-${layer}-host>)
   endif()
 
   file(GLOB cuda_sources ${layer}/*_test.cpp)
@@ -107,9 +106,8 @@ foreach(layer IN LISTS layers)
   endif()
 endforeach()
 
-# The tests of faults mostly sleep, so they are two processes. The longest start first.
-hmoe_add_run(faults.random LABELS host unit COMMAND $<TARGET_FILE:hmoe-test-faults-host> --gtest_filter=RandomFaults.*)
-set_tests_properties(faults.host faults.random dispatch.host PROPERTIES COST 100)
+# It is the longest, so it starts first.
+set_tests_properties(faults.host PROPERTIES COST 100)
 
 # nvcc is slow to read the headers, so all the tests that need it are one program.
 if(hmoe_has_CUDA)
