@@ -64,7 +64,7 @@ def draw_latency(reports: list[Report]) -> Figure:
     layouts: dict[str, dict[str, dict[int, float]]] = {}
     for report in reports:
         settings = report["settings"]
-        lines = layouts.setdefault("nodes of " + ", ".join(map(str, settings["layout"])) + " ranks", {})
+        lines = layouts.setdefault("ranks by node: " + " + ".join(map(str, settings["layout"])), {})
         for row in report["results"]:
             name = f"hmoe, {settings.get('path', 'planned')}" if "chosen" in row else row["algorithm"]
             lines.setdefault(name, {})[settings["tokens"]] = row["dispatch_us"] + row["combine_us"]

@@ -82,7 +82,7 @@ class host_io {
 
  private:
   /// A few microseconds, which covers most waits of a decoding step. A yield would see the last arrival late.
-  /// It is short because the rank may yet hold a core that its peer needs, as under a container's quota.
+  /// It is short, since a container may give the ranks fewer cores than the machine has.
   static constexpr int spinning_polls = 2000;
 
   /// Returns the first rank that has arrived in another call, if one has.
