@@ -93,6 +93,9 @@ function(hmoe_add_run name)
   add_test(NAME ${name} ${only} COMMAND ${launcher} ${run_COMMAND})
   # Status 125 means that there is no GPU. The usual 77 is how a GPU simulator reports a failure.
   set_tests_properties(${name} PROPERTIES LABELS "${run_LABELS}" SKIP_RETURN_CODE 125 TIMEOUT 600)
+  if(HMOE_SANITIZE) # ThreadSanitizer makes the tests about ten times as slow
+    set_tests_properties(${name} PROPERTIES TIMEOUT 1800)
+  endif()
   if(run_RANKS AND HMOE_SANITIZE)
     # Open MPI leaks from modules that it has unloaded, which no suppression can name.
     set_tests_properties(${name} PROPERTIES ENVIRONMENT LSAN_OPTIONS=detect_leaks=0)
